@@ -1,0 +1,147 @@
+package budget
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/caddy-budget/caddy-budget/internal/origin"
+)
+
+// Dimension is one thing that a limit keeps separate counters by. Any other
+// name than ByOrigin and BySize, such as a placeholder, has values that callers
+// choose and that may be secret.
+type Dimension string
+
+// The dimensions that are treated specially.
+const (
+	ByOrigin        Dimension = "origin"
+	BySize          Dimension = "size"
+	ByIP            Dimension = "ip"
+	ByAuthorization Dimension = "{http.request.header.Authorization}"
+)
+
+// Hashed reports whether the dimension's values are stored as hashes.
+func (d Dimension) Hashed() bool { return d != ByOrigin && d != BySize }
+
+// Normalize gives all spellings of one caller the same value.
+func (d Dimension) Normalize(value string) string {
+	switch d {
+	case ByIP:
+		host, _, _ := strings.Cut(value, "/")
+		addr, err := netip.ParseAddr(host)
+		if err != nil {
+			return value
+		}
+		if addr = addr.Unmap(); addr.Is4() {
+			return addr.String()
+		}
+		return netip.PrefixFrom(addr, 64).Masked().String()
+	case ByAuthorization:
+		if words := strings.Fields(value); len(words) > 1 {
+			words[0] = strings.ToLower(words[0])
+			return strings.Join(words, " ")
+		}
+	}
+	return strings.TrimSpace(value)
+}
+
+// The names of the two limits that have a shorthand.
+const (
+	Allowance = "allowance"
+	Ceiling   = "ceiling"
+)
+
+// DefaultMaxKeys is the MaxKeys of a limit that does not set it.
+const DefaultMaxKeys = 1_000_000
+
+// Limit is so much per window, for each key. It does not change once in use.
+type Limit struct {
+	Budget, Name string
+	Amount       Amount
+	Unit         string
+	Window       *Window
+	By           []Dimension
+	// For holds other amounts, by plain key. See Budget.PlainKeys.
+	For map[string]Amount
+	// Origins holds the origins that this limit lists itself.
+	Origins origin.List
+	// MaxKeys is how many live counters there may be before new keys share OverflowKey.
+	MaxKeys int
+	// Priced says that requests differ in cost, so the limit does not count requests.
+	Priced bool
+	// Reveal keeps plain values beside hashed keys.
+	Reveal bool
+	// Shadow makes the limit count and report, but admit everything.
+	Shadow bool
+}
+
+// Shared reports whether all callers draw on one counter.
+func (l *Limit) Shared() bool { return len(l.By) == 0 }
+
+// Keeps reports whether the limit keeps separate counters by d.
+func (l *Limit) Keeps(d Dimension) bool { return slices.Contains(l.By, d) }
+
+// Hashed reports whether any part of the limit's keys is a hash.
+func (l *Limit) Hashed() bool { return slices.ContainsFunc(l.By, Dimension.Hashed) }
+
+// TableID names the counters of one limit. They outlive the limit, and are
+// found again by any later one with the same ID.
+type TableID struct {
+	Budget, Limit string
+	By            string // the dimensions, joined by spaces
+}
+
+// Table returns the ID of the limit's counters.
+func (l *Limit) Table() TableID {
+	by := make([]string, len(l.By))
+	for i, d := range l.By {
+		by[i] = string(d)
+	}
+	return TableID{Budget: l.Budget, Limit: l.Name, By: strings.Join(by, " ")}
+}
+
+// Budget is a named set of limits, to which a request is charged all or nothing.
+type Budget struct {
+	Name string
+	// Source is where the budget is configured, as "file:line", if that is known.
+	Source string
+	// API names the kind of upstream, and is empty for a general budget.
+	API    string
+	Limits []*Limit
+	// Sizes holds the sizes that a request can have. The first is the default.
+	Sizes []string
+	// Origins holds every origin that any of the limits lists.
+	Origins origin.List
+	// ListsAllowances says that the Allowance limit alone decides who is listed in it.
+	ListsAllowances bool
+	// Watch names the budgets whose trouble is this one's trouble too.
+	Watch  []string
+	Shadow bool
+}
+
+// Limit returns the limit of that name, or nil.
+func (b *Budget) Limit(name string) *Limit {
+	for _, l := range b.Limits {
+		if l.Name == name {
+			return l
+		}
+	}
+	return nil
+}
+
+// Bucket returns the entry under which l counts o. The limit's own entries come
+// first, so that another limit's list cannot split one of its wildcards. With a
+// nil limit it returns the entry under which the budget as a whole knows o.
+func (b *Budget) Bucket(l *Limit, o origin.Origin) string {
+	if l == nil {
+		l = b.Limit(Allowance)
+	}
+	if l != nil {
+		bucket := l.Origins.Bucket(o)
+		if bucket != origin.Unlisted || b.ListsAllowances && l.Name == Allowance {
+			return bucket
+		}
+	}
+	return b.Origins.Bucket(o)
+}

@@ -1,0 +1,111 @@
+package budget
+
+// Charge is what one request asks of one limit.
+type Charge struct {
+	Limit *Limit
+	// Key names the counter. A store changes it to OverflowKey, and clears
+	// Revealed, when the key is new, is not Listed, and the limit has MaxKeys.
+	Key string
+	// Revealed is the key in plain text, for a limit that reveals it.
+	Revealed string
+	// Amount is the limit's amount for this key, and Listed says that a For line set it.
+	Amount Amount
+	Listed bool
+	Cost   Amount
+	// Member, if not 0, makes the counter count distinct members. One that it
+	// holds already always fits, costs nothing more (the store sets Cost to 0),
+	// and counts for a whole window from now. Such a charge is never given back.
+	Member uint64
+
+	// Standing is filled in by the store. It includes the cost once that is charged.
+	Standing Standing
+
+	// Final is set before settling, to what the charge comes to: 0 gives it
+	// back, and more than Cost is booked in full, even past the limit.
+	Final Amount
+	// Move, if set before settling, is a counter of the same limit that takes
+	// the charge instead if it has room for Move.Cost. Otherwise Final applies.
+	Move *Charge
+}
+
+// Refuses reports whether the charge stops its request.
+func (c *Charge) Refuses() bool { return c.Standing.Verdict != Fits && !c.Limit.Shadow }
+
+// Request is one spending request, as a store sees it. It has at most one
+// charge for each limit.
+type Request struct {
+	Budget  string
+	Charges []Charge
+	// Origin, Size and ID are for the journal. Origin may be an unlisted one.
+	Origin, Size, ID string
+	// At is filled in by the store, with the wall time of its decision.
+	At Micros
+}
+
+// Refusal returns the charge to report, or nil if the request is admitted. Of
+// several, it is the one with the longest wait.
+func (r *Request) Refusal() *Charge { return r.worst(false) }
+
+// ShadowRefusal is like Refusal, for the limits that only report.
+func (r *Request) ShadowRefusal() *Charge { return r.worst(true) }
+
+func (r *Request) worst(shadow bool) (worst *Charge) {
+	for i := range r.Charges {
+		c := &r.Charges[i]
+		if c.Standing.Verdict == Fits || c.Limit.Shadow != shadow {
+			continue
+		}
+		if worst == nil || c.Standing.Verdict > worst.Standing.Verdict ||
+			c.Standing.Verdict == worst.Standing.Verdict && c.Standing.ResetsAt > worst.Standing.ResetsAt {
+			worst = c
+		}
+	}
+	return worst
+}
+
+// Cost returns the one figure that says most about the request: the cost in its
+// first priced limit, or else in its first limit.
+func (r *Request) Cost() Amount {
+	for i := range r.Charges {
+		if r.Charges[i].Limit.Priced {
+			return r.Charges[i].Cost
+		}
+	}
+	if len(r.Charges) == 0 {
+		return 0
+	}
+	return r.Charges[0].Cost
+}
+
+// Outcome is how a charge ended.
+type Outcome string
+
+// The outcomes. An Uncertain charge is kept, because money may have moved.
+const (
+	Pending   Outcome = "pending"
+	Kept      Outcome = "kept"
+	Refunded  Outcome = "refunded"
+	Uncertain Outcome = "uncertain"
+)
+
+// Settlement is what became of a request, beside each Charge.Final.
+type Settlement struct {
+	Outcome Outcome
+	// Status is the upstream's, or 0 if it gave none.
+	Status int
+	// Size is the size that was served, if that is not the one asked for.
+	Size string
+}
+
+// Judge fills in the charge's standing from the slots of its counter.
+func (c *Charge) Judge(slots []Slot, window *Window, now Instant) {
+	c.Standing = Judge(slots, window, c.Amount, c.Cost, now)
+	if c.Member == 0 || c.Standing.Verdict == Denied {
+		return
+	}
+	for i := range slots {
+		if slots[i].Member == c.Member && slots[i].Counts(now) {
+			c.Cost, c.Standing.Verdict, c.Standing.InFlight = 0, Fits, false
+		}
+	}
+}

@@ -1,0 +1,115 @@
+package budget
+
+import (
+	"cmp"
+	"slices"
+)
+
+// Slot is use, or granted room, that ends at one time. A counter is a list of slots.
+//
+// A slot counts while the wall clock is before Expires and the running clock is
+// before Fades, and is deleted only when it has faded. So a wall clock that is
+// set forward and corrected erases nothing, and one that is set back neither
+// returns room nor holds it for longer than a window.
+type Slot struct {
+	Born    Micros // running time; names the slot within its counter
+	Expires Micros // wall time
+	Fades   Micros // running time
+	Used    Amount // negative for a grant
+	Held    Amount // the part of Used whose requests are still in flight
+	Member  uint64 // see Charge.Member
+}
+
+// Counts reports whether the slot is in force.
+func (s *Slot) Counts(now Instant) bool { return now.Wall < s.Expires && now.Running < s.Fades }
+
+// Ends returns the wall time at which the slot stops counting.
+func (s *Slot) Ends(now Instant) Micros { return min(s.Expires, now.Wall+s.Fades-now.Running) }
+
+// Verdict says whether a counter has room for a cost.
+type Verdict uint8
+
+// The verdicts, from the mildest.
+const (
+	Fits      Verdict = iota
+	Exhausted         // it fits after a wait
+	TooCostly         // it costs more than the whole limit
+	Denied            // the limit is 0
+)
+
+// Standing is the state of a counter, and its verdict on one cost.
+type Standing struct {
+	Allowance Amount // the limit's amount, plus grants
+	Used      Amount
+	// ResetsAt is when the cost will fit if it does not now, and otherwise when
+	// room next returns. It is 0 if neither will happen.
+	ResetsAt Micros
+	Verdict  Verdict
+	// InFlight says that the cost would fit if the requests in flight were given back.
+	InFlight bool
+}
+
+// Remaining returns the room that is left.
+func (s Standing) Remaining() Amount { return s.Allowance.Minus(s.Used) }
+
+// Judge decides whether a counter of the given amount has room for cost. A cost
+// of 0 is one that is not known yet, and needs some room.
+func Judge(slots []Slot, window *Window, amount, cost Amount, now Instant) Standing {
+	s := Standing{Allowance: amount}
+	var held Amount
+	for i := range slots {
+		slot := &slots[i]
+		switch {
+		case !slot.Counts(now) || slot.Used == 0:
+		case slot.Used > 0:
+			s.Used, held = s.Used.Plus(slot.Used), held.Plus(slot.Held)
+			if ends := slot.Ends(now); s.ResetsAt == 0 || ends < s.ResetsAt {
+				s.ResetsAt = ends
+			}
+		case amount != Unlimited:
+			s.Allowance = s.Allowance.Plus(-slot.Used)
+		}
+	}
+	if amount == 0 {
+		s.ResetsAt = 0
+	} else if s.ResetsAt == 0 && window.Calendar() {
+		s.ResetsAt = window.Span(now.Wall).Expires
+	}
+
+	need := max(cost, 1)
+	switch {
+	case cost < TooMuch && need <= s.Remaining():
+	case amount == 0:
+		s.Verdict = Denied
+	case need > amount || cost >= TooMuch:
+		s.Verdict, s.ResetsAt = TooCostly, 0
+	default:
+		s.Verdict, s.ResetsAt = Exhausted, fitsAt(slots, s, need, now)
+		s.InFlight = need <= s.Allowance.Minus(s.Used.Minus(held))
+	}
+	return s
+}
+
+// fitsAt returns the time from which need always fits, if nothing more is spent.
+func fitsAt(slots []Slot, s Standing, need Amount, now Instant) Micros {
+	byEnd := func(a, b Slot) int { return cmp.Compare(a.Ends(now), b.Ends(now)) }
+	if !slices.IsSortedFunc(slots, byEnd) {
+		slots = slices.SortedFunc(slices.Values(slots), byEnd)
+	}
+	var at Micros
+	for i := range slots {
+		slot := &slots[i]
+		if !slot.Counts(now) {
+			continue
+		}
+		if need > s.Remaining() {
+			at = slot.Ends(now)
+		}
+		if slot.Used < 0 {
+			s.Allowance = s.Allowance.Minus(-slot.Used)
+		} else {
+			s.Used = s.Used.Minus(slot.Used)
+		}
+	}
+	return at
+}

@@ -1,0 +1,130 @@
+// Package budget is the domain: amounts, windows, limits, charges, and the
+// contract of a store. It knows nothing of Caddy, HTTP or Swarm.
+package budget
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+)
+
+// Patience is how long a store may take before it gives up with ErrUnavailable.
+const Patience = 1500 * time.Millisecond
+
+var (
+	// ErrUnavailable is wrapped by every error that means the store cannot be used now.
+	ErrUnavailable = errors.New("the ledger is unavailable")
+	// ErrPaused refuses a request to a budget that the operator has paused.
+	ErrPaused = errors.New("the budget is paused")
+	// ErrBadCursor refuses a page cursor that the store did not issue.
+	ErrBadCursor = errors.New("the page cursor is not valid")
+)
+
+// Store keeps the counters, and the record of what happened to them. It is safe
+// for concurrent use. A store that is down fails within Patience, and recovers
+// by itself.
+type Store interface {
+	// Configure puts limits in force. Use is carried over where a window has
+	// changed, and live counters that no limit claims are logged and kept. A
+	// store that is down does all this when it is back. A limit that was never
+	// configured can be charged all the same.
+	Configure(limits []*Limit, retain time.Duration)
+	// Hasher returns the hasher for keys. Its secret lasts as long as the ledger.
+	Hasher(ctx context.Context) (*Hasher, error)
+
+	// Reserve judges every charge and fills in its Standing. If one refuses, it
+	// changes nothing and returns nil. Otherwise it makes them all, durably. A
+	// charge to a PerRequest limit has no counter, but is recorded like the rest.
+	// The store keeps r until the reservation is settled.
+	Reserve(ctx context.Context, r *Request) (Reservation, error)
+	// NoteRefusal counts a request that was refused, or that a shadow limit
+	// would have refused, in the history and in State. One in which every charge
+	// fits, as under a pause, counts as refused by the budget. It never blocks.
+	NoteRefusal(r *Request)
+	// Peek is Reserve without the charging, and without regard to a pause.
+	Peek(ctx context.Context, r *Request, freshness Freshness) error
+	// State tells what troubles a budget. It is cheap, and may be a second old.
+	State(ctx context.Context, budget string) (State, error)
+
+	// Grant gives a counter c.Cost more room, until its calendar window resets or
+	// for one length of a rolling one. It fills in c.Standing.
+	Grant(ctx context.Context, c *Charge) error
+	// Reset clears a counter's use and keeps its grants. It fills in c.Standing.
+	Reset(ctx context.Context, c *Charge) error
+	// SetPaused stops or resumes all spending in a budget.
+	SetPaused(ctx context.Context, budget string, paused bool) error
+
+	// Counters returns a page of one limit's live counters.
+	Counters(ctx context.Context, q CounterQuery) ([]Counter, error)
+	// Summary returns the store's totals for limits.
+	Summary(ctx context.Context, limits []*Limit) (Summary, error)
+	// Journal returns entries, the last written first, and a cursor if there may
+	// be more. Requests in flight come first of all, as Pending.
+	Journal(ctx context.Context, q JournalQuery) (entries []Entry, next string, err error)
+	// History returns the hours of a budget, or of all, from the one that holds
+	// since. They are sorted by start, budget and limit.
+	History(ctx context.Context, budget string, since Micros) ([]Hour, error)
+	// Backup writes a consistent copy of the ledger, or returns errors.ErrUnsupported.
+	Backup(ctx context.Context, w io.Writer) error
+
+	// Close forfeits nothing, but leaves reservations that are still open Uncertain.
+	Close() error
+}
+
+// Reservation is a charge whose outcome is not known yet. If it is never
+// settled, it stays charged.
+type Reservation interface {
+	// Settle applies each charge's Final and Move to the window that the charge
+	// was made in, and is called once. When it returns, room that was given back
+	// is usable, and each charge's Key, Cost and Standing say how it ended,
+	// except that a Refunded request keeps its costs for the record.
+	Settle(ctx context.Context, s Settlement) error
+}
+
+// Freshness says how old an answer may be.
+type Freshness uint8
+
+// The degrees of freshness. Recent lets a store answer from what it saw within
+// the last second, so that a flood of refusals does not reach it.
+const (
+	Current Freshness = iota
+	Recent
+)
+
+// RefusingFor is how long a limit counts as refusing if it admits nothing.
+const RefusingFor = 3600 * Second
+
+// State is what troubles a budget.
+type State struct {
+	Paused bool
+	// Refusing holds the shared limits that refused a request within
+	// RefusingFor and have admitted none since, sorted by name.
+	Refusing []Refusing
+}
+
+// Refusing is a shared limit and the time of its last refusal.
+type Refusing struct {
+	Limit string
+	At    Micros
+}
+
+// Counter is a live counter: one with use or a grant in force.
+type Counter struct {
+	Key, Revealed string
+	Standing      Standing
+}
+
+// Summary is a store's totals.
+type Summary struct {
+	Now, Created Micros
+	Limits       []LimitSummary // in the order asked for
+}
+
+// LimitSummary is the totals of one limit.
+type LimitSummary struct {
+	// Keys is the number of live counters.
+	Keys int
+	// Spent is all that was ever kept or is uncertain under this budget and limit name.
+	Spent Amount
+}
