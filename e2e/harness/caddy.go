@@ -48,6 +48,10 @@ type Caddy struct {
 // New returns a Caddy that is not running yet. Env adds NAME=value pairs.
 func New(t T, env ...string) *Caddy {
 	t.Helper()
+	// Daily counters would reset in the middle of a test that ran over midnight.
+	if left := time.Until(time.Now().Truncate(24 * time.Hour).Add(24 * time.Hour)); left < 2*Patience {
+		time.Sleep(left)
+	}
 	port := Port(t)
 	c := &Caddy{t: t, Dir: t.TempDir(), Addr: loopback(port), AdminAddr: Addr(t)}
 	c.URL, c.AdminURL = "http://"+c.Addr, "http://"+c.AdminAddr

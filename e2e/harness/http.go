@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -55,6 +56,20 @@ func (r Response) Field(path string) string {
 		return *text
 	}
 	return string(value)
+}
+
+// Want checks the status, and the Field at each path against the value after it.
+func (r Response) Want(t T, status int, pathsAndValues ...string) Response {
+	t.Helper()
+	if r.Status != status || r.Err != nil {
+		t.Fatalf("want status %d, got %v", status, r)
+	}
+	for pair := range slices.Chunk(pathsAndValues, 2) {
+		if got := r.Field(pair[0]); got != pair[1] {
+			t.Errorf("%s is %q, want %q, in %v", pair[0], got, pair[1], r)
+		}
+	}
+	return r
 }
 
 // Decode reads the JSON body into v.
