@@ -72,6 +72,16 @@ func (l *Limit) Amounts(h *Hasher) map[string]Amount {
 	return amounts
 }
 
+// ForLines returns a charge of nothing to each counter that a For line names, sorted by key.
+func (l *Limit) ForLines(h *Hasher) []Charge {
+	charges := make([]Charge, 0, len(l.For))
+	for plain := range l.For {
+		charges = append(charges, l.Charge(h, splitPlainKey(plain), 0))
+	}
+	slices.SortFunc(charges, func(a, b Charge) int { return strings.Compare(a.Key, b.Key) })
+	return charges
+}
+
 // PlainKeys returns the keys of Limit.For that stand for values. An empty size
 // stands for each of the given sizes.
 func (l *Limit) PlainKeys(values, sizes []string) []string {
