@@ -95,3 +95,20 @@ func (d *Decoder) Entry() Entry {
 	}
 	return entry
 }
+
+// SkipEntry passes over a journal entry, and returns its time and budget.
+func (d *Decoder) SkipEntry() (at Micros, budget []byte) {
+	at, budget = Micros(d.Int()), d.Bytes()
+	for range 5 {
+		d.Bytes()
+	}
+	d.Int()
+	d.Int()
+	for range d.Count() {
+		d.Bytes()
+		d.Bytes()
+		d.Bytes()
+		d.Int()
+	}
+	return at, budget
+}

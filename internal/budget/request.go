@@ -109,3 +109,25 @@ func (c *Charge) Judge(slots []Slot, window *Window, now Instant) {
 		}
 	}
 }
+
+// Charged brings the standing up to date once the cost is added, to expire at
+// the given time.
+func (c *Charge) Charged(expires Micros) {
+	c.Standing.Used = c.Standing.Used.Plus(c.Cost)
+	if c.Standing.ResetsAt == 0 && c.Amount > 0 && c.Standing.Verdict == Fits {
+		c.Standing.ResetsAt = expires
+	}
+}
+
+// Restate brings the standing up to date once the counter has changed in some
+// other way. The verdict stands.
+func (c *Charge) Restate(slots []Slot, window *Window, now Instant) {
+	verdict := c.Standing.Verdict
+	c.Standing = Judge(slots, window, c.Amount, 0, now)
+	c.Standing.Verdict = verdict
+}
+
+// MoveTo makes the charge one to the counter of move, at its cost.
+func (c *Charge) MoveTo(move *Charge) {
+	c.Key, c.Revealed, c.Amount, c.Listed, c.Final = move.Key, move.Revealed, move.Amount, move.Listed, move.Cost
+}

@@ -1,0 +1,191 @@
+package boltstore
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/caddy-budget/caddy-budget/internal/budget"
+)
+
+// book is the totals of one budget.
+type book struct {
+	memory   *memory
+	name     string
+	whole    *account // the account of the empty limit name
+	accounts map[string]*account
+}
+
+// account is the totals of one limit name, or of a whole budget.
+type account struct {
+	book      *book
+	limit     string
+	spent     budget.Amount
+	refusedAt budget.Micros // 0 if it has admitted since
+	paused    bool
+	hours     map[budget.Micros]*hour
+	dirty     bool
+}
+
+// hour is one row of history.
+type hour struct {
+	budget.Hour
+	touched budget.Micros // running time
+	dirty   bool
+}
+
+func (m *memory) book(name string) *book {
+	b := m.books[name]
+	if b == nil {
+		b = &book{memory: m, name: name, accounts: map[string]*account{}}
+		b.whole = b.account("")
+		m.books[name] = b
+	}
+	return b
+}
+
+func (b *book) account(limit string) *account {
+	a := b.accounts[limit]
+	if a == nil {
+		a = &account{book: b, limit: limit, hours: map[budget.Micros]*hour{}}
+		b.accounts[limit] = a
+	}
+	return a
+}
+
+func (a *account) touch() {
+	if m := a.book.memory; !a.dirty {
+		a.dirty, m.dirty, m.dirtyAccounts = true, true, append(m.dirtyAccounts, a)
+	}
+}
+
+func (a *account) touchHour(h *hour) {
+	if m := a.book.memory; !h.dirty {
+		h.dirty, m.dirty, m.dirtyHours = true, true, append(m.dirtyHours, h)
+	}
+}
+
+// hour returns the row of the hour that holds at, for a change.
+func (a *account) hour(at budget.Micros, now budget.Instant) *hour {
+	start := budget.HourOf(at)
+	h := a.hours[start]
+	if h == nil {
+		h = &hour{Hour: budget.Hour{Start: start, Budget: a.book.name, Limit: a.limit}}
+		a.hours[start] = h
+	}
+	h.touched = now.Running
+	a.touchHour(h)
+	return h
+}
+
+func (a *account) spend(at budget.Micros, amount budget.Amount, now budget.Instant) {
+	if amount > 0 {
+		h := a.hour(at, now)
+		a.spent, h.Spent = a.spent.Plus(amount), h.Spent.Plus(amount)
+		a.touch()
+	}
+}
+
+func (a *account) admit() {
+	if a.refusedAt != 0 {
+		a.refusedAt = 0
+		a.touch()
+	}
+}
+
+// NoteRefusal implements budget.Store.
+func (s *Store) NoteRefusal(r *budget.Request) {
+	now, err := s.lock()
+	if err != nil {
+		return
+	}
+	defer s.mu.Unlock()
+	b := s.book(r.Budget)
+	for i := range r.Charges {
+		switch c := &r.Charges[i]; {
+		case c.Refuses():
+			a := b.account(c.Limit.Name)
+			a.hour(now.Wall, now).Refused++
+			if c.Limit.Shared() {
+				a.refusedAt = now.Wall
+				a.touch()
+			}
+		case c.Standing.Verdict != budget.Fits:
+			b.account(c.Limit.Name).hour(now.Wall, now).ShadowRefused++
+		}
+	}
+	if whole := b.whole.hour(now.Wall, now); r.Refusal() == nil && r.ShadowRefusal() != nil {
+		whole.ShadowRefused++
+	} else {
+		whole.Refused++
+	}
+	s.nudgeLocked()
+}
+
+// State implements budget.Store.
+func (s *Store) State(_ context.Context, name string) (budget.State, error) {
+	now, err := s.lock()
+	if err != nil {
+		return budget.State{}, err
+	}
+	defer s.mu.Unlock()
+	b := s.book(name)
+	state := budget.State{Paused: b.whole.paused}
+	for _, a := range b.accounts {
+		if age := now.Wall - a.refusedAt; a.refusedAt != 0 && max(age, -age) < budget.RefusingFor {
+			state.Refusing = append(state.Refusing, budget.Refusing{Limit: a.limit, At: a.refusedAt})
+		}
+	}
+	slices.SortFunc(state.Refusing, func(a, b budget.Refusing) int { return cmp.Compare(a.Limit, b.Limit) })
+	return state, nil
+}
+
+// History implements budget.Store.
+func (s *Store) History(_ context.Context, name string, since budget.Micros) ([]budget.Hour, error) {
+	now, err := s.lock()
+	if err != nil {
+		return nil, err
+	}
+	from := budget.HourOf(max(since, now.Wall-s.retain))
+	var hours []budget.Hour
+	for a := range s.eachAccount {
+		if name != "" && a.book.name != name {
+			continue
+		}
+		for start, h := range a.hours {
+			if start >= from {
+				hours = append(hours, h.Hour)
+			}
+		}
+	}
+	s.mu.Unlock()
+	slices.SortFunc(hours, func(a, b budget.Hour) int {
+		return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(a.Budget, b.Budget), cmp.Compare(a.Limit, b.Limit))
+	})
+	return hours, nil
+}
+
+func (m *memory) eachAccount(yield func(*account) bool) {
+	for _, b := range m.books {
+		for _, a := range b.accounts {
+			if !yield(a) {
+				return
+			}
+		}
+	}
+}
+
+// Summary implements budget.Store.
+func (s *Store) Summary(_ context.Context, limits []*budget.Limit) (budget.Summary, error) {
+	now, err := s.lock()
+	if err != nil {
+		return budget.Summary{}, err
+	}
+	defer s.mu.Unlock()
+	summary := budget.Summary{Now: now.Wall, Created: s.created}
+	for _, l := range limits {
+		t := s.tableLocked(l, now)
+		summary.Limits = append(summary.Limits, budget.LimitSummary{Keys: t.live(now), Spent: t.account.spent})
+	}
+	return summary, nil
+}
