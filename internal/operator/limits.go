@@ -1,0 +1,110 @@
+package operator
+
+import (
+	"context"
+
+	"github.com/caddy-budget/caddy-budget/internal/budget"
+)
+
+// Limits is what is in force in the running process.
+type Limits struct {
+	Budgets []Budget `json:"budgets"`
+	Limits  []Limit  `json:"limits"`
+	// StoreError is set while the store is down. Pauses, refusals and hashed
+	// keys are then missing, and the rest is still true.
+	StoreError string `json:"store_error,omitempty"`
+}
+
+// Budget is a budget in force.
+type Budget struct {
+	Budget string   `json:"budget"`
+	API    string   `json:"api,omitempty"`
+	Source string   `json:"source,omitempty"`
+	Sizes  []string `json:"sizes,omitempty"`
+	Watch  []string `json:"watch,omitempty"`
+	Shadow bool     `json:"shadow"`
+	Paused bool     `json:"paused"`
+}
+
+// Limit is a limit in force.
+type Limit struct {
+	Budget string `json:"budget"`
+	Limit  string `json:"limit"`
+	// Amount is for each key that For does not name.
+	Amount   budget.Amount      `json:"amount"`
+	Unit     string             `json:"unit,omitempty"`
+	Window   string             `json:"window"`
+	Timezone string             `json:"timezone,omitempty"`
+	By       []budget.Dimension `json:"by"`
+	For      []KeyAmount        `json:"for,omitempty"`
+	MaxKeys  int                `json:"max_keys,omitempty"`
+	Reveal   bool               `json:"reveal,omitempty"`
+	Shadow   bool               `json:"shadow"`
+	Refusing bool               `json:"refusing"`
+}
+
+// KeyAmount is the amount that a limit has for one key.
+type KeyAmount struct {
+	Key      string        `json:"key"`
+	Revealed string        `json:"revealed,omitempty"`
+	Amount   budget.Amount `json:"amount"`
+}
+
+// Limits returns the limits of one budget, or of all for an empty name. It
+// answers while the store is down, when it is most needed.
+func (c *Console) Limits(ctx context.Context, store budget.Store, name string) (*Limits, error) {
+	budgets, err := c.budgetOrAll(name)
+	if err != nil {
+		return nil, err
+	}
+	limits := &Limits{Budgets: []Budget{}, Limits: []Limit{}}
+	hasher, down := store.Hasher(ctx)
+	for _, b := range budgets {
+		var state budget.State
+		if down == nil {
+			state, down = store.State(ctx, b.Name)
+		}
+		limits.Budgets = append(limits.Budgets, budgetOf(b, state))
+		for _, l := range b.Limits {
+			limit := limitOf(l, state)
+			if hasher != nil || !l.Hashed() {
+				limit.For = forLines(l, hasher)
+			}
+			limits.Limits = append(limits.Limits, limit)
+		}
+	}
+	if down != nil {
+		limits.StoreError = down.Error()
+	}
+	return limits, nil
+}
+
+func budgetOf(b *budget.Budget, state budget.State) Budget {
+	return Budget{Budget: b.Name, API: b.API, Source: b.Source, Sizes: b.Sizes, Watch: b.Watch, Shadow: b.Shadow, Paused: state.Paused}
+}
+
+func limitOf(l *budget.Limit, state budget.State) Limit {
+	limit := Limit{
+		Budget: l.Budget, Limit: l.Name, Amount: l.Amount, Unit: l.Unit, Window: l.Window.String(),
+		By: append([]budget.Dimension{}, l.By...), Reveal: l.Reveal, Shadow: l.Shadow, Refusing: refusing(state, l),
+	}
+	if l.Window.Calendar() {
+		limit.Timezone = l.Window.Zone().String()
+	}
+	if !l.Shared() {
+		limit.MaxKeys = l.MaxKeys
+	}
+	return limit
+}
+
+func forLines(l *budget.Limit, hasher *budget.Hasher) []KeyAmount {
+	var lines []KeyAmount
+	for _, charge := range l.ForLines(hasher) {
+		line := KeyAmount{Key: charge.Key, Amount: charge.Amount}
+		if l.Hashed() {
+			line.Revealed = charge.Revealed
+		}
+		lines = append(lines, line)
+	}
+	return lines
+}
