@@ -3,6 +3,7 @@ package license
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -51,6 +52,7 @@ func normalHash(hash string) string {
 
 type entry struct {
 	Hash      scalar                    `json:"license_hash"`
+	UKHash    scalar                    `json:"licence_hash"`
 	Account   scalar                    `json:"account"`
 	Tier      scalar                    `json:"tier"`
 	Revoked   scalar                    `json:"revoked"`
@@ -86,6 +88,9 @@ func Parse(data []byte, tiers []string) (Set, error) {
 	}
 	set, offset, err := parseList(data, tiers)
 	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
+		if errors.Is(err, io.ErrUnexpectedEOF) {
+			syntax.ByteOffset, syntax.Err = int64(len(data)), errors.New("the file ends too early")
+		}
 		offset, err = syntax.ByteOffset, fmt.Errorf("this is not valid JSON: %w", syntax.Err)
 	} else if meaning, ok := errors.AsType[*json.SemanticError](err); ok {
 		offset, err = meaning.ByteOffset, fmt.Errorf("%s must be a single value", meaning.JSONPointer.LastToken())
@@ -113,6 +118,7 @@ func parseList(data []byte, tiers []string) (set Set, offset int64, err error) {
 		if err := json.UnmarshalDecode(d, &e); err != nil {
 			return nil, offset, err
 		}
+		e.Hash = cmp.Or(e.Hash, e.UKHash)
 		l, err := e.license(tiers)
 		if err != nil {
 			return nil, offset, err
