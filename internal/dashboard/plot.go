@@ -41,7 +41,7 @@ type tick struct{ X, Label string }
 // The axis lies at this share of a plot's height. page.html draws it there.
 const axis = 0.68
 
-// choosePlots draws what the query's "plot" names, or else the first budget.
+// choosePlots draws what the query's "plot" names, or else the budget that is in most trouble.
 func (v *view) choosePlots(query url.Values) {
 	for _, b := range v.Budgets {
 		name := b.Budget.Budget
@@ -52,7 +52,9 @@ func (v *view) choosePlots(query url.Values) {
 			}
 		}
 	}
-	chosen := &v.Choices[max(slices.IndexFunc(v.Choices, func(c choice) bool { return c.Label == query.Get("plot") }), 0)]
+	worst := slices.MaxFunc(v.Cards, func(a, b card) int { return cmp.Compare(a.Tone, b.Tone) })
+	wanted := cmp.Or(query.Get("plot"), worst.Budget.Budget)
+	chosen := &v.Choices[max(slices.IndexFunc(v.Choices, func(c choice) bool { return c.Label == wanted }), 0)]
 	chosen.Chosen = true
 	for i := range v.Choices {
 		query.Set("plot", v.Choices[i].Label) // the rest of the query may be what the matcher needs

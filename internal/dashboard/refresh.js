@@ -1,7 +1,7 @@
 "use strict";
 const every = 5000;
 const byId = (id) => document.getElementById(id);
-let held = false;
+const wanted = () => byId("auto").checked && !document.hidden;
 let latest = 0;
 
 // Draws the server's present page in place, and keeps what the reader has open and focused.
@@ -32,18 +32,13 @@ async function refresh() {
 
 async function keepFresh() {
 	// A refresh would drop a selection that the reader is about to copy.
-	if (!held && !document.hidden && getSelection().isCollapsed) await refresh();
+	if (wanted() && getSelection().isCollapsed) await refresh();
 	setTimeout(keepFresh, every);
 }
 setTimeout(keepFresh, every);
-document.addEventListener("visibilitychange", () => held || document.hidden || refresh());
-
-byId("hold").hidden = false;
-byId("hold").addEventListener("click", () => {
-	held = !held;
-	byId("hold").textContent = held ? "Resume refreshing" : "Stop refreshing";
-	if (!held) refresh();
-});
+document.addEventListener("visibilitychange", () => wanted() && refresh());
+byId("auto").addEventListener("change", () => wanted() && refresh());
+byId("refreshing").hidden = false;
 
 document.addEventListener("click", (event) => {
 	const link = event.target.closest("nav a");

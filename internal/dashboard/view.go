@@ -131,6 +131,8 @@ func (v *view) concern(l operator.LimitOverview) (tone, string) {
 		return worst, refuses + "; room returns " + v.when(*l.Fullest[0].ResetsAt) + "."
 	case l.Refusing:
 		return worst, refuses + ": it has admitted nothing since its last refusal."
+	case shared && l.UsedUp > 0 && l.Shadow && refused != "":
+		return worst, refuses + ", with " + refused + "."
 	case shared && l.UsedUp > 0 && l.Fullest[0].Used > 0:
 		return warning, "is used up."
 	case !shared && l.UsedUp > 0:
@@ -145,7 +147,7 @@ func (v *view) concern(l operator.LimitOverview) (tone, string) {
 	}
 	for _, f := range l.Fullest {
 		if !f.RunsOut.IsZero() {
-			return warning, "runs out " + v.when(f.RunsOut) + " at this pace" + prefixed(" for ", keyName(f.Counter)) + "."
+			return warning, "runs out" + prefixed(" for ", keyName(f.Counter)) + " " + v.when(f.RunsOut) + " at this pace."
 		}
 	}
 	if len(l.Fullest) > 0 && l.Fullest[0].Used > 0 && l.Fullest[0].Fullness() >= nearlySpent {
@@ -175,8 +177,10 @@ func (v *view) refusedLately(l operator.Limit) string {
 	return plural(int(n), "refusal") + " since " + since.UTC().Format("15:04 UTC")
 }
 
+var dimensionWords = strings.NewReplacer(" ", " and ", "{http.request.", "{")
+
 func (v *view) limitView(l operator.LimitOverview) limitView {
-	lv := limitView{Limit: l.Limit, Rule: "per " + l.Window + prefixed(", by ", strings.ReplaceAll(l.KeptBy(), " ", " and "))}
+	lv := limitView{Limit: l.Limit, Rule: "per " + l.Window + prefixed(", by ", dimensionWords.Replace(l.KeptBy()))}
 	if l.Window == string(budget.PerRequest) {
 		lv.Rest = "At most " + figure(l.Amount) + prefixed(" ", l.Unit) + " for one request."
 		return lv

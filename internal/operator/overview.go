@@ -17,6 +17,8 @@ const (
 	sampleSize = 5000
 	// candidates is how many of a hashed limit's most used counters are searched for the fullest.
 	candidates = 200
+	// fewestForPace is how many recent charges make a pace, and not a coincidence.
+	fewestForPace = 5
 	// Days is how far back an overview's history goes.
 	Days = 30
 
@@ -129,8 +131,8 @@ func runsOut(c Counter, w *budget.Window, now time.Time, journal *Journal) time.
 	}
 	length := time.Duration(w.Length(budget.MicrosOf(now))) * time.Microsecond
 	left := c.ResetsAt.Sub(now)
-	// A window's first moments say little, so they count as a tenth of it.
-	average := c.Used.Float() / max(length-left, length/10).Seconds()
+	// A window's first moments say little, so they count as a quarter of it.
+	average := c.Used.Float() / max(length-left, length/4).Seconds()
 	seconds := c.Remaining.Float() / max(average, recentPace(c, min(length, time.Hour), now, journal))
 	if seconds >= left.Seconds() {
 		return time.Time{}
@@ -144,6 +146,7 @@ func recentPace(c Counter, span time.Duration, now time.Time, journal *Journal) 
 		span = min(span, max(now.Sub(journal.Entries[n-1].Time), time.Second))
 	}
 	var spent budget.Amount
+	charges := 0
 	for i := range journal.Entries {
 		e := &journal.Entries[i]
 		if e.Budget != c.Budget || !e.charged() || now.Sub(e.Time) > span {
@@ -151,9 +154,12 @@ func recentPace(c Counter, span time.Duration, now time.Time, journal *Journal) 
 		}
 		for _, line := range e.Keys {
 			if line.Limit == c.Limit && line.Key == c.Key {
-				spent = spent.Plus(line.Amount)
+				spent, charges = spent.Plus(line.Amount), charges+1
 			}
 		}
+	}
+	if charges < fewestForPace {
+		return 0
 	}
 	return min(spent, c.Used).Float() / span.Seconds()
 }
