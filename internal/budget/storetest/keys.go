@@ -1,0 +1,130 @@
+package storetest
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/caddy-budget/caddy-budget/internal/budget"
+)
+
+var keyTests = []test{
+	{"makes new keys share one counter past max_keys, and evicts none", func(f *fixture) {
+		l := f.limit("caller", 2*one, daily(), keyed, maxKeys(2))
+		f.spend(charge(l, "a", one))
+		f.spend(charge(l, "b", one))
+		f.refund(f.admit(charge(l, "given back", one)))
+		for _, key := range []string{"c", "d"} {
+			c := charge(l, key, one)
+			c.Revealed = "plain"
+			c = f.spend(c).Charges[0]
+			equal(f, "key", []string{c.Key, c.Revealed}, []string{budget.OverflowKey, ""})
+		}
+		f.reopen(0)
+		for range 2 {
+			equal(f, "key refused", f.refuse(charge(l, "e", one)).Refusal().Key, budget.OverflowKey)
+		}
+		equal(f, "a key that it holds", f.spend(charge(l, "a", one)).Charges[0].Key, "a")
+		listed := charge(l, "listed", one)
+		listed.Listed = true
+		equal(f, "a listed key", f.spend(listed).Charges[0].Key, "listed")
+		equal(f, "key on record", f.journal(budget.JournalQuery{})[2].Lines[0].Key, budget.OverflowKey)
+	}},
+
+	{"frees the place of a counter that is back at zero", func(f *fixture) {
+		l := f.limit("caller", 2*one, daily(), keyed, maxKeys(1))
+		r := f.admit(charge(l, "a", one))
+		f.spend(charge(l, "b", one))
+		f.refund(r)
+		equal(f, "after a refund", f.spend(charge(l, "c", one)).Charges[0].Key, "c")
+		f.reset(l, "c")
+		equal(f, "after a reset", f.spend(charge(l, "d", one)).Charges[0].Key, "d")
+		f.advanceTo(f.at("2030-01-10T00:00:00Z"))
+		equal(f, "keys after midnight", f.totals(l).Keys, 0)
+		equal(f, "after midnight", f.spend(charge(l, "e", one)).Charges[0].Key, "e")
+		equal(f, "yesterday's key", f.spend(charge(l, "d", one)).Charges[0].Key, budget.OverflowKey)
+	}},
+
+	{"holds max_keys against parallel new keys", func(f *fixture) {
+		l := f.limit("caller", 1000*one, daily(), keyed, maxKeys(10))
+		f.inParallel(100, func(i int) error {
+			_, err := f.store.Reserve(f.ctx, request(charge(l, fmt.Sprint(i), one)))
+			return err
+		})
+		equal(f, "keys", f.totals(l).Keys, 11)
+		f.wantUsed(l, budget.OverflowKey, 90*one)
+	}},
+
+	{"counts distinct members, each for a window from when it was last seen", func(f *fixture) {
+		l := f.limit("devices", 2*one, budget.RollingWindow(30*day), keyed)
+		device := func(n uint64) budget.Charge {
+			c := charge(l, "account", one)
+			c.Member = 1<<53 - n
+			return c
+		}
+		f.spend(device(1))
+		equal(f, "cost of a known member", f.spend(device(1)).Charges[0].Cost, 0)
+		f.refund(f.admit(device(2)))
+		f.reopen(0)
+		f.refuse(device(3))
+		f.clock.Advance(20 * day)
+		f.refuse(device(3))
+		equal(f, "used with a known member", f.spend(device(1)).Charges[0].Standing.Used, 2*one)
+		f.clock.Advance(11 * day)
+		f.wantUsed(l, "account", one)
+		f.spend(device(3))
+		f.refuse(device(2))
+	}},
+
+	{"adds no member when another limit refuses", func(f *fixture) {
+		devices, none := f.limit("devices", one, hourly()), f.limit("none", 0, daily())
+		c := charge(devices, "", one)
+		c.Member = 7
+		f.refuse(c, charge(none, "", one))
+		f.wantUsed(devices, "", 0)
+	}},
+
+	{"lists live counters in pages, by key or by use", func(f *fixture) {
+		l := f.limit("caller", 50*one, hourly(), keyed, func(l *budget.Limit) { l.Reveal = true })
+		f.spend(charge(l, "expired", one))
+		f.clock.Advance(2 * time.Hour)
+		f.refund(f.admit(charge(l, "refunded", one)))
+		var want []string
+		for n := range 25 {
+			c := charge(l, fmt.Sprintf("k%02d", n), budget.Amount(n+1)*one)
+			c.Revealed = "plain " + c.Key
+			f.spend(c)
+			want = append(want, fmt.Sprint(c.Key, c.Revealed, c.Cost))
+		}
+		f.reopen(0)
+		var got []string
+		q := budget.CounterQuery{Limit: l, Count: 10}
+		for page := f.counters(q); len(page) > 0; page = f.counters(q) {
+			for _, c := range page {
+				got, q.After = append(got, fmt.Sprint(c.Key, c.Revealed, c.Standing.Used)), c.Key
+			}
+		}
+		equal(f, "by key", got, want)
+
+		got = nil
+		for _, c := range f.counters(budget.CounterQuery{Limit: l, Count: 2, MostUsed: true, Amounts: map[string]budget.Amount{"k23": 99 * one}}) {
+			got = append(got, fmt.Sprintf("%s %s/%s", c.Key, c.Standing.Used, c.Standing.Allowance))
+		}
+		equal(f, "by use", got, []string{"k24 25/50", "k23 24/99"})
+		equal(f, "keys", f.totals(l).Keys, 25)
+		equal(f, "a limit that was never charged", f.counters(budget.CounterQuery{Limit: newLimit("new", one, daily()), Count: 5}), nil)
+	}},
+
+	{"hashes keys alike for as long as the ledger lasts", func(f *fixture) {
+		hash := func() string {
+			h, err := f.store.Hasher(f.ctx)
+			f.must(err)
+			return h.Hash("192.0.2.1")
+		}
+		before := hash()
+		f.reopen(day)
+		equal(f, "hash", hash(), before)
+		if before == budget.NewHasher(make([]byte, budget.SecretSize)).Hash("192.0.2.1") {
+			f.Errorf("the secret is all zeros")
+		}
+	}},
+}
