@@ -111,8 +111,10 @@ func (g *Gateway) Spend(b *budget.Budget, n int, call Call) (admitted int) {
 	for ; n > 0 && err == nil; n-- {
 		r := call.request(b, hasher)
 		var reservation budget.Reservation
-		if reservation, err = g.Store.Reserve(ctx, r); reservation == nil {
+		if reservation, err = g.Store.Reserve(ctx, r); reservation == nil || r.ShadowRefusal() != nil {
 			g.Store.NoteRefusal(r)
+		}
+		if reservation == nil {
 			continue
 		}
 		admitted++

@@ -1,0 +1,116 @@
+package operator_test
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/dashboard"
+	"github.com/caddy-budget/caddy-budget/internal/operator"
+	"github.com/caddy-budget/caddy-budget/internal/operator/operatortest"
+)
+
+// Run these with: go test ./internal/operator -run '^$' -bench . -benchtime 5x
+
+func BenchmarkMillionKeysAndFullJournal(b *testing.B) {
+	g := operatortest.New(b).Start()
+	g.Spend(g.Wallet, 1, call{Price: 1})
+	inParallel(budget.DefaultMaxKeys-1, func(i int) { g.Spend(g.API, 1, call{Key: strconv.Itoa(i), Price: float64(1 + i%5000)}) })
+	timeEverything(b, g, "api", `"budget": "api", "limit": "tokens", "key": "7"`)
+}
+
+func BenchmarkTenThousandListedOrigins(b *testing.B) {
+	const origins = 10_000
+	g := operatortest.New(b)
+	g.Pool.Limit(budget.Ceiling).Amount = budget.Unlimited
+	for i := range origins {
+		g.Allow(fmt.Sprintf("https://*.site%d.example", i), "", 5)
+	}
+	g.Start()
+	inParallel(3*origins, func(i int) {
+		g.Spend(g.Pool, 1+i%3, call{Origin: fmt.Sprintf("https://www.site%d.example", i/3), Size: g.Pool.Sizes[i%3]})
+	})
+	timeEverything(b, g, "pool", `"budget": "pool", "limit": "allowance", "key": "https://www.site7.example|small"`)
+}
+
+func inParallel(n int, do func(i int)) {
+	var next atomic.Int64
+	var workers sync.WaitGroup
+	for range 512 {
+		workers.Go(func() {
+			for i := int(next.Add(1)); i <= n; i = int(next.Add(1)) {
+				do(i - 1)
+			}
+		})
+	}
+	workers.Wait()
+}
+
+func timeEverything(b *testing.B, g *operatortest.Gateway, name, target string) {
+	for _, c := range [][2]string{
+		{"usage", "usage"}, {"usage-top", "usage?top=20"}, {"usage-largest-page", "usage?count=100000"}, {"limits", "limits"},
+		{"explain", `explain {"budget": "` + name + `"}`}, {"journal", "journal"}, {"journal-of-a-quiet-budget", "journal?budget=wallet"},
+		{"history", "history"}, {"grant", "grant {" + target + `, "amount": 1}`}, {"reset", "reset {" + target + "}"},
+		{"resume", `resume {"budget": "wallet"}`},
+	} {
+		timeBesideRequests(b, g, c[0], func() error {
+			answer, err := try(g, c[1])
+			if err != nil {
+				return err
+			}
+			return json.NewEncoder(io.Discard).Encode(answer)
+		})
+	}
+	timeBesideRequests(b, g, "backup", func() error { return operator.Backup(b.Context(), g.Store, io.Discard) })
+	timeBesideRequests(b, g, "gauges", func() error {
+		_, err := g.Gauges(b.Context(), g.Store)
+		return err
+	})
+	timeBesideRequests(b, g, "dashboard", func() (err error) {
+		d := dashboard.Dashboard{Load: func(ctx context.Context) (o *operator.Overview, _ error) {
+			o, err = g.Overview(ctx, g.Store, g.Now(), nil)
+			return o, err
+		}}
+		d.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil))
+		return err
+	})
+	timeBesideRequests(b, g, "idle", func() error {
+		time.Sleep(200 * time.Millisecond)
+		return nil
+	})
+}
+
+// timeBesideRequests also reports the longest that a durable charge took meanwhile.
+func timeBesideRequests(b *testing.B, g *operatortest.Gateway, name string, do func() error) {
+	b.Run(name, func(b *testing.B) {
+		var worst time.Duration
+		var done atomic.Bool
+		var requests sync.WaitGroup
+		requests.Go(func() {
+			for ; !done.Load(); time.Sleep(time.Millisecond) {
+				start := time.Now()
+				if g.Spend(g.Pool, 1, call{Origin: "https://app.example", Size: "large", Outcome: budget.Refunded}) != 1 {
+					b.Error("a request was refused")
+				}
+				worst = max(worst, time.Since(start))
+			}
+		})
+		for b.Loop() {
+			if err := do(); err != nil {
+				b.Error(err)
+			}
+		}
+		done.Store(true)
+		requests.Wait()
+		b.ReportMetric(worst.Seconds()*1000, "worst-stall-ms")
+	})
+}
