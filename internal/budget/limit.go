@@ -118,6 +118,10 @@ type Budget struct {
 	// Watch names the budgets whose trouble is this one's trouble too.
 	Watch  []string
 	Shadow bool
+	// Draws is set where a caller draws on only some of the limits. It returns
+	// those of the caller whom an operator names by key, and a sentence on why.
+	// With no limits, the caller is refused outright.
+	Draws func(key string) (limits []*Limit, note string)
 }
 
 // Limit returns the limit of that name, or nil.
