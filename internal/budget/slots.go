@@ -49,7 +49,7 @@ type Standing struct {
 	InFlight bool
 }
 
-// Remaining returns the room that is left.
+// Remaining returns the room that is left, which is Unlimited if the limit is.
 func (s Standing) Remaining() Amount { return s.Allowance.Minus(s.Used) }
 
 // Judge decides whether a counter of the given amount has room for cost. A cost

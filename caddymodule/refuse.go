@@ -1,0 +1,210 @@
+package caddymodule
+
+import (
+	"errors"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/origin"
+	"github.com/caddy-budget/caddy-budget/internal/refusal"
+	"github.com/caddy-budget/caddy-budget/internal/swarm"
+)
+
+var (
+	errUnavailable = &refusal.Refusal{Status: http.StatusServiceUnavailable, Code: refusal.Unavailable, Message: refusal.UnavailableMessage}
+	errPaused      = &refusal.Refusal{Status: http.StatusServiceUnavailable, Code: refusal.Paused, Message: refusal.PausedMessage}
+)
+
+// refusalFor returns the refusal that err is. Any other error is the store's.
+func refusalFor(err error) *refusal.Refusal {
+	if why, ok := errors.AsType[*refusal.Refusal](err); ok {
+		return why
+	}
+	return errUnavailable
+}
+
+// fail ends a request that could not be put to the store.
+func (c *call) fail(w http.ResponseWriter, err error, next caddyhttp.Handler) error {
+	why := refusalFor(err)
+	if why.Code == refusal.Unavailable {
+		c.meter.unavailable.Inc()
+		return c.turnDown(w, "unavailable", why, next)
+	}
+	c.meter.invalid.Inc()
+	return c.turnDown(w, "invalid", why, next)
+}
+
+// turnDown refuses a request for a reason other than a limit. A budget in shadow
+// passes it on uncharged.
+func (c *call) turnDown(w http.ResponseWriter, outcome string, why *refusal.Refusal, next caddyhttp.Handler) error {
+	c.logAccess(outcome, nil)
+	if c.gate.Shadow {
+		c.releaseStore()
+		return next.ServeHTTP(w, c.r)
+	}
+	return c.answer(w, why)
+}
+
+// refuse answers a request for which a limit has no room.
+func (c *call) refuse(w http.ResponseWriter) error {
+	g, charge := c.gate, c.request.Refusal()
+	c.meter.refuse(c.store, &c.request)
+	c.meter.turnAway(c.origin, c.bucket)
+	c.logAccess("refused", charge)
+
+	r := g.rule(charge.Limit)
+	facts := refusal.Case{
+		API: g.api, Charge: charge, Now: c.request.At, Zone: g.zone, Bucket: c.bucketIn(r.Limit), Size: c.size,
+		OtherSizes: c.otherSizes(r, charge), Alternative: c.offer(charge),
+	}
+	why := &refusal.Refusal{Status: r.status, Code: facts.Code(), Counter: &refusal.Counter{
+		Limit: r.Name, Origin: refusal.Nullable(c.origin.String()), Bucket: facts.Bucket, Size: c.size,
+		Allowance: charge.Standing.Allowance, Used: charge.Standing.Used, Remaining: charge.Standing.Remaining(),
+		ResetsAt: refusal.Timestamp(charge.Standing.ResetsAt), Alternative: facts.Alternative,
+	}}
+	for i := range c.request.Charges {
+		if other := &c.request.Charges[i]; other.Refuses() {
+			why.Violated = append(why.Violated, other.Limit.Name)
+		}
+	}
+	if why.Code == refusal.CostExceedsLimit {
+		why.Status = http.StatusBadRequest
+	}
+	// An operator's message is about having run out, which such a request has not.
+	if r.config.Message != "" && (why.Code != refusal.CostExceedsLimit || r.perRequest()) {
+		why.Message = c.fillIn(r.config.Message, &facts)
+	} else {
+		why.Message = facts.Sentence()
+	}
+	if wait, comes := facts.Wait(); comes {
+		seconds := wait.Seconds()
+		why.Counter.RetryAfter = &seconds
+		if g.maxRetryAfter < 0 || time.Duration(seconds)*time.Second <= g.maxRetryAfter {
+			w.Header()["Retry-After"] = []string{strconv.FormatInt(seconds, 10)}
+		}
+	}
+	refusal.QuotaOf(&c.request).AddTo(w.Header())
+	return c.answer(w, why)
+}
+
+// otherSizes returns the sizes for which the limit that refused still has room,
+// if nothing but size is in the caller's way.
+func (c *call) otherSizes(r *rule, refused *budget.Charge) []string {
+	if r.perRequest() || slices.ContainsFunc(c.request.Charges, func(charge budget.Charge) bool {
+		return charge.Refuses() && !charge.Limit.Keeps(budget.BySize)
+	}) {
+		return nil
+	}
+	cost := budget.One
+	if r.Priced {
+		cost = refused.Cost
+	}
+	var sizes []string
+	others := budget.Request{Budget: c.Name}
+	for _, size := range c.gate.Sizes {
+		if size == c.size {
+			continue
+		}
+		charge, err := c.counter(r, size, cost)
+		if err == nil && charge.Amount > 0 && (size != swarm.Oversize || c.gate.api != swarm.Pool) {
+			sizes, others.Charges = append(sizes, size), append(others.Charges, charge)
+		}
+	}
+	if len(sizes) == 0 || c.store.Peek(c.r.Context(), &others, budget.Recent) != nil {
+		return nil
+	}
+	open := sizes[:0]
+	for i, size := range sizes {
+		if !others.Charges[i].Refuses() {
+			open = append(open, size)
+		}
+	}
+	return open
+}
+
+// offer returns the alternative, if it is true that the caller can use it now.
+func (c *call) offer(refused *budget.Charge) *refusal.Alternative {
+	g := c.gate
+	if g.alternative == nil || refused.Limit.Name != budget.Allowance && g.Limit(budget.Allowance) != nil {
+		return nil
+	}
+	if trouble, err := c.trouble(g.Watch); err != nil || len(trouble) > 0 {
+		return nil
+	}
+	return g.alternative
+}
+
+// trouble returns a sentence for each pause and each refusing shared limit in the named budgets.
+func (c *call) trouble(names []string) (sentences []string, err error) {
+	for i, name := range names {
+		known := c.app.budgets[name]
+		if known == nil || slices.Contains(names[:i], name) {
+			continue
+		}
+		state, err := c.store.State(c.r.Context(), name)
+		if err != nil {
+			return nil, err
+		}
+		sentences = append(sentences, refusal.Trouble(known.meter.budget, state)...)
+	}
+	return sentences, nil
+}
+
+// fillIn replaces the placeholders of an operator's message, in one pass, so that
+// what a caller wrote is never taken for a placeholder.
+func (c *call) fillIn(message string, facts *refusal.Case) string {
+	standing := facts.Charge.Standing
+	resetsAt, resetsIn := "never", "never"
+	if wait, comes := facts.Wait(); comes {
+		resetsAt, resetsIn = string(refusal.Timestamp(standing.ResetsAt)), refusal.Roughly(wait)
+	}
+	repl := caddy.NewEmptyReplacer()
+	repl.Map(func(name string) (any, bool) {
+		switch name {
+		case "budget.origin":
+			return facts.Bucket, true
+		case "budget.allowance":
+			return standing.Allowance, true
+		case "budget.used":
+			return standing.Used, true
+		case "budget.remaining":
+			return standing.Remaining(), true
+		case "budget.resets_at":
+			return resetsAt, true
+		case "budget.resets_in":
+			return resetsIn, true
+		}
+		value, known := c.repl.GetString(name)
+		return budget.Clip(value, 256), known
+	})
+	return repl.ReplaceKnown(message, "")
+}
+
+// answer writes a refusal in the form that the caller reads best.
+func (c *call) answer(w http.ResponseWriter, why *refusal.Refusal) error {
+	body, contentType := why.Render(refusal.Negotiate(c.r.Header["Accept"], c.gate.form))
+	return c.write(w, why.Status, contentType, body)
+}
+
+// write gives one of the gateway's own answers.
+func (c *call) write(w http.ResponseWriter, status int, contentType string, body []byte) error {
+	for outer := c.earlier; outer != nil; outer = outer.earlier {
+		outer.stopped = true
+	}
+	var reader refusal.Reader
+	if c.origin.String() != "" {
+		reader.Origin = strings.TrimSpace(c.r.Header["Origin"][0])
+		reader.Listed = c.bucket != origin.Unlisted || c.gate.Origins.Bucket(c.origin) != origin.Unlisted
+	}
+	refusal.Own(w.Header(), reader, contentType)
+	w.WriteHeader(status)
+	_, _ = w.Write(body) // a caller who has gone needs no answer
+	return nil
+}

@@ -1,0 +1,278 @@
+package refusal
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/origin"
+	"github.com/caddy-budget/caddy-budget/internal/swarm"
+)
+
+// StampPurchase is the alternative to a pooled stamp.
+var StampPurchase = Alternative{Endpoint: "POST /api/v1/stamps/", Note: "Usable after about a minute."}
+
+// Case is all that a sentence about a refused charge is made from.
+type Case struct {
+	API    swarm.API // empty for a general budget
+	Charge *budget.Charge
+	Now    budget.Micros
+	Zone   *time.Location
+	// Bucket and Size are the request's.
+	Bucket, Size string
+	// OtherSizes holds the sizes for which the same limit still has room.
+	OtherSizes  []string
+	Alternative *Alternative
+}
+
+// Code returns the code of the refusal.
+func (c *Case) Code() Code {
+	switch {
+	case c.Charge.Standing.Verdict == budget.TooCostly:
+		return CostExceedsLimit
+	case c.stampAllowance():
+		return AllowanceExhausted
+	case c.API != "" && c.Charge.Limit.Name == budget.Ceiling:
+		return CeilingReached
+	}
+	return BudgetExhausted
+}
+
+func (c *Case) stampAllowance() bool { return c.API != "" && c.Charge.Limit.Name == budget.Allowance }
+
+// Wait returns the time until the charge will fit, and false if it never will.
+func (c *Case) Wait() (budget.Micros, bool) {
+	resetsAt := c.Charge.Standing.ResetsAt
+	return max(resetsAt-c.Now, 1), resetsAt != 0
+}
+
+// Sentence says what ran out, when it comes back, and what to do until then.
+func (c *Case) Sentence() string {
+	parts := []string{c.what()}
+	if wait, comes := c.Wait(); comes {
+		parts = append(parts, c.when(wait))
+	}
+	if len(c.OtherSizes) > 0 {
+		parts = append(parts, "There is still room for the "+plural("size", len(c.OtherSizes) == 1)+" "+series(c.OtherSizes)+".")
+	}
+	switch verdict := c.Charge.Standing.Verdict; {
+	case c.Alternative != nil:
+		parts = append(parts, c.instead())
+	case verdict == budget.TooCostly:
+		parts = append(parts, "Waiting will not help; ask for less.")
+	case verdict == budget.Denied:
+		parts = append(parts, "Ask the operator of this gateway if you need more.")
+	case !c.Charge.Standing.InFlight:
+		parts = append(parts, "Try again then.")
+	}
+	return strings.Join(parts, " ")
+}
+
+// holder returns who the counter belongs to, and whether others share it.
+func (c *Case) holder() (who string, many, shared bool) {
+	l, key := c.Charge.Limit, c.Charge.Key
+	switch {
+	case key == budget.OverflowKey:
+		return "New callers", true, true
+	case l.Hashed() && strings.Contains(key, budget.EmptyValue):
+		return "Callers that do not identify themselves", true, true
+	case l.Keeps(budget.ByIP):
+		return "Your network address", false, false
+	case l.Hashed():
+		return "You", true, false
+	case !l.Keeps(budget.ByOrigin):
+		return "All callers", true, true
+	case c.Bucket == origin.Unlisted:
+		return "Sites that are not listed here", true, true
+	case strings.Contains(c.Bucket, "*"):
+		return "The sites at " + c.Bucket, true, true
+	}
+	return "This site", false, false
+}
+
+func (c *Case) what() string {
+	charge, s := c.Charge, c.Charge.Standing
+	who, many, shared := c.holder()
+	has, gets := " has", " gets"
+	if many {
+		has, gets = " have", " get"
+	}
+	sharing := ""
+	if shared {
+		sharing = " This " + c.kind() + " is shared."
+	}
+	switch {
+	case s.Verdict == budget.Denied && s.Allowance == 0:
+		return who + gets + " no " + c.goods(0) + c.label() + "." + sharing
+	case s.Verdict == budget.TooCostly && charge.Cost >= budget.TooMuch:
+		return fmt.Sprintf("This request would take more than %s, which no limit allows%s.", c.quantity(budget.MaxAmount), c.label())
+	case s.Verdict == budget.TooCostly:
+		return fmt.Sprintf("This request would take %s, but the %s is %s %s%s.",
+			c.quantity(charge.Cost), c.kind(), charge.Amount, c.per(), c.label())
+	case s.Remaining() > 0:
+		return fmt.Sprintf("%s%s %s left of %s%s, and this request takes %s.%s",
+			who, has, s.Remaining(), c.whole(), c.label(), charge.Cost, sharing)
+	case charge.Limit.Name == budget.Ceiling && charge.Limit.Shared():
+		return fmt.Sprintf("This gateway has reached its ceiling of %s %s, which is shared by all callers.", c.quantity(s.Allowance), c.per())
+	}
+	return who + has + " used " + c.whole() + c.label() + "." + sharing
+}
+
+func (c *Case) kind() string {
+	if name := c.Charge.Limit.Name; name == budget.Allowance || name == budget.Ceiling {
+		return name
+	}
+	return "limit"
+}
+
+// label names a limit that kind does not.
+func (c *Case) label() string {
+	if c.kind() != "limit" {
+		return ""
+	}
+	return ` (limit "` + c.Charge.Limit.Name + `")`
+}
+
+// whole returns "today's 20 free small stamps" or "the 5 requests allowed per hour".
+func (c *Case) whole() string {
+	all := c.quantity(c.Charge.Standing.Allowance)
+	switch period := c.Charge.Limit.Window.Period(); {
+	case c.Charge.Amount == 0:
+		return "the " + all + " granted"
+	case period == budget.Day:
+		return "today's " + all
+	case period == budget.Week, period == budget.Month:
+		return "this " + string(period) + "'s " + all
+	}
+	return "the " + all + " allowed " + c.per()
+}
+
+func (c *Case) per() string { return "per " + c.Charge.Limit.Window.String() }
+
+func (c *Case) quantity(n budget.Amount) string { return n.String() + " " + c.goods(n) }
+
+// goods returns what the limit counts: "free small stamps", "BZZ".
+func (c *Case) goods(n budget.Amount) string {
+	l, goods := c.Charge.Limit, c.things(n)
+	switch {
+	case l.Keeps(budget.BySize) && c.Size != "" && l.Priced:
+		goods += " for size " + c.Size
+	case l.Keeps(budget.BySize) && c.Size != "":
+		goods = c.Size + " " + goods
+	}
+	if c.stampAllowance() && !l.Priced {
+		return "free " + goods
+	}
+	return goods
+}
+
+func (c *Case) things(n budget.Amount) string {
+	l, thing := c.Charge.Limit, "request"
+	switch {
+	case l.Unit != "":
+		return l.Unit
+	case l.Priced:
+		thing = "unit"
+	case c.stampAllowance() || c.API == swarm.Pool:
+		thing = "stamp"
+	case c.API != "":
+		thing = "purchase"
+	}
+	return plural(thing, n == budget.One)
+}
+
+func plural(word string, one bool) string {
+	if one {
+		return word
+	}
+	return word + "s"
+}
+
+func (c *Case) when(wait budget.Micros) string {
+	moment := "in " + Roughly(wait)
+	if window := c.Charge.Limit.Window; window.Calendar() || wait > 120*budget.Second {
+		at := (c.Now + wait + 60*budget.Second - 1).Time().Truncate(time.Minute).In(c.Zone)
+		layout := "at 15:04 MST"
+		if wait > 24*3600*budget.Second {
+			layout = "on 2 January " + layout
+		}
+		moment = at.Format(layout) + ", " + moment
+	}
+	more := "More are available "
+	if l := c.Charge.Limit; l.Unit != "" {
+		more = "More is available "
+	}
+	if c.Charge.Standing.InFlight {
+		return "Requests that are still in flight hold some of that and may give it back, so try again shortly. Otherwise " +
+			strings.ToLower(more) + moment + "."
+	}
+	return more + moment + "."
+}
+
+// Roughly returns a wait in words: "40 seconds", "about 5 hours".
+func Roughly(wait budget.Micros) string {
+	seconds := wait.Seconds()
+	about, unit, length := "about ", "day", int64(86400)
+	switch {
+	case seconds < 90:
+		about, unit, length = "", "second", 1
+	case seconds < 55*60:
+		unit, length = "minute", 60
+	case seconds < 36*3600:
+		unit, length = "hour", 3600
+	}
+	n := (seconds + length/2) / length
+	return fmt.Sprint(about, n, " ", plural(unit, n == 1))
+}
+
+func (c *Case) instead() string {
+	a := c.Alternative
+	if a.Endpoint == "" && a.Payment == "" {
+		return a.Note
+	}
+	text := "To go on now, use " + a.Endpoint
+	switch {
+	case c.API == swarm.Pool:
+		text = "To go on now, buy one" + phrase(" with ", a.Payment) + phrase(" at ", a.Endpoint)
+	case a.Payment != "":
+		text = "To go on now, pay with " + a.Payment + phrase(" at ", a.Endpoint)
+	}
+	if a.Note == StampPurchase.Note {
+		return text + "; it takes about a minute to become usable."
+	}
+	return text + "." + phrase(" ", a.Note)
+}
+
+func phrase(lead, text string) string {
+	if text == "" {
+		return ""
+	}
+	return lead + text
+}
+
+func series(words []string) string {
+	last := len(words) - 1
+	return strings.TrimPrefix(strings.Join(words[:last], ", ")+" and "+words[last], " and ")
+}
+
+// Trouble returns the sentences that tell a pool's operator what troubles a budget.
+func Trouble(b *budget.Budget, state budget.State) []string {
+	var sentences []string
+	if state.Paused {
+		sentences = append(sentences, fmt.Sprintf("Budget %q is paused by the operator, so it refuses all spending.", b.Name))
+	}
+	for _, r := range state.Refusing {
+		i := slices.IndexFunc(b.Limits, func(l *budget.Limit) bool { return l.Name == r.Limit && l.Shared() && !l.Shadow })
+		if i < 0 {
+			continue // it is from an earlier config
+		}
+		l := b.Limits[i]
+		sentences = append(sentences, fmt.Sprintf(
+			"Limit %q of budget %q (%s %s per %s) is refusing: it last refused a request at %s, and has admitted none since.",
+			l.Name, b.Name, l.Amount, cmp.Or(l.Unit, "requests"), l.Window, r.At.Time().Format(time.RFC3339)))
+	}
+	return sentences
+}
