@@ -70,6 +70,14 @@ func (c *Charge) Entry(at Micros, action Action, amount Amount) Entry {
 	}}
 }
 
+// PauseEntry returns the journal entry of pausing or resuming a budget.
+func PauseEntry(at Micros, budget string, paused bool) Entry {
+	if paused {
+		return Entry{At: at, Action: ActionPause, Budget: budget}
+	}
+	return Entry{At: at, Action: ActionResume, Budget: budget}
+}
+
 // JournalQuery selects a page of the journal.
 type JournalQuery struct {
 	Budget string // empty for all

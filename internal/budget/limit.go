@@ -1,6 +1,7 @@
 package budget
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -78,6 +79,14 @@ type Limit struct {
 
 // Shared reports whether all callers draw on one counter.
 func (l *Limit) Shared() bool { return len(l.By) == 0 }
+
+// NeedCounters returns an error if the limit has no counters to change.
+func (l *Limit) NeedCounters() error {
+	if l.Window.Period() == PerRequest {
+		return fmt.Errorf("limit %s caps each request by itself, so it has no counter", l.Name)
+	}
+	return nil
+}
 
 // Keeps reports whether the limit keeps separate counters by d.
 func (l *Limit) Keeps(d Dimension) bool { return slices.Contains(l.By, d) }

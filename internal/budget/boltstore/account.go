@@ -1,9 +1,7 @@
 package boltstore
 
 import (
-	"cmp"
 	"context"
-	"slices"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
@@ -101,24 +99,11 @@ func (s *Store) NoteRefusal(r *budget.Request) {
 	}
 	defer s.mu.Unlock()
 	b := s.book(r.Budget)
-	for i := range r.Charges {
-		switch c := &r.Charges[i]; {
-		case c.Refuses():
-			a := b.account(c.Limit.Name)
-			a.hour(now.Wall, now).Refused++
-			if c.Limit.Shared() {
-				a.refusedAt = now.Wall
-				a.touch()
-			}
-		case c.Standing.Verdict != budget.Fits:
-			b.account(c.Limit.Name).hour(now.Wall, now).ShadowRefused++
-		}
-	}
-	if whole := b.whole.hour(now.Wall, now); r.Refusal() == nil && r.ShadowRefusal() != nil {
-		whole.ShadowRefused++
-	} else {
-		whole.Refused++
-	}
+	r.CountRefusal(func(limit string) *budget.Hour { return &b.account(limit).hour(now.Wall, now).Hour }, func(limit string) {
+		a := b.account(limit)
+		a.refusedAt = now.Wall
+		a.touch()
+	})
 	s.nudgeLocked()
 }
 
@@ -132,11 +117,8 @@ func (s *Store) State(_ context.Context, name string) (budget.State, error) {
 	b := s.book(name)
 	state := budget.State{Paused: b.whole.paused}
 	for _, a := range b.accounts {
-		if age := now.Wall - a.refusedAt; a.refusedAt != 0 && max(age, -age) < budget.RefusingFor {
-			state.Refusing = append(state.Refusing, budget.Refusing{Limit: a.limit, At: a.refusedAt})
-		}
+		state.AddRefusal(a.limit, a.refusedAt, now.Wall)
 	}
-	slices.SortFunc(state.Refusing, func(a, b budget.Refusing) int { return cmp.Compare(a.Limit, b.Limit) })
 	return state, nil
 }
 
@@ -159,9 +141,7 @@ func (s *Store) History(_ context.Context, name string, since budget.Micros) ([]
 		}
 	}
 	s.mu.Unlock()
-	slices.SortFunc(hours, func(a, b budget.Hour) int {
-		return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(a.Budget, b.Budget), cmp.Compare(a.Limit, b.Limit))
-	})
+	budget.SortHours(hours)
 	return hours, nil
 }
 

@@ -31,8 +31,8 @@ func (s *Store) act(change func(now budget.Instant) budget.Entry) error {
 
 // adjust changes one counter, and journals the amount that change returns.
 func (s *Store) adjust(charge *budget.Charge, action budget.Action, change func(*table, *counter, budget.Instant) budget.Amount) error {
-	if !counted(charge) {
-		return fmt.Errorf("limit %s caps each request by itself, so it has no counter", charge.Limit.Name)
+	if err := charge.Limit.NeedCounters(); err != nil {
+		return err
 	}
 	return s.act(func(now budget.Instant) budget.Entry {
 		t := s.tableLocked(charge.Limit, now)
@@ -78,11 +78,7 @@ func (s *Store) SetPaused(_ context.Context, name string, paused bool) error {
 		whole := s.book(name).whole
 		whole.paused = paused
 		whole.touch()
-		action := budget.ActionResume
-		if paused {
-			action = budget.ActionPause
-		}
-		return budget.Entry{At: now.Wall, Action: action, Budget: name}
+		return budget.PauseEntry(now.Wall, name, paused)
 	})
 }
 
