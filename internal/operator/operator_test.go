@@ -236,7 +236,7 @@ func TestMistakesNameTheCauseAndTheChoices(t *testing.T) {
 		{"usage?budget=pool&limit=50", 404, "the limits are allowance, ceiling"},
 		{"usage?key=x", 400, "it takes budget, limit, top, count, after"},
 		{"usage?budget=pool&budget=api", 400, "more than once"},
-		{"usage?count=0", 400, "from 1 to 100000"},
+		{"usage?count=0", 400, "from 1 to 50000"},
 		{"usage?top=1&count=1", 400, "top is not paged"},
 		{"usage?after=junk", 400, "cursor"},
 		{"journal?after=junk", 400, "cursor"},

@@ -57,7 +57,7 @@ func inParallel(n int, do func(i int)) {
 
 func timeEverything(b *testing.B, g *operatortest.Gateway, name, target string) {
 	for _, c := range [][2]string{
-		{"usage", "usage"}, {"usage-top", "usage?top=20"}, {"usage-largest-page", "usage?count=100000"}, {"limits", "limits"},
+		{"usage", "usage"}, {"usage-top", "usage?top=20"}, {"usage-largest-page", "usage?count=50000"}, {"limits", "limits"},
 		{"explain", `explain {"budget": "` + name + `"}`}, {"journal", "journal"}, {"journal-of-a-quiet-budget", "journal?budget=wallet"},
 		{"history", "history"}, {"grant", "grant {" + target + `, "amount": 1}`}, {"reset", "reset {" + target + "}"},
 		{"resume", `resume {"budget": "wallet"}`},

@@ -14,7 +14,7 @@ import (
 // The sizes of a page of counters or of journal entries.
 const (
 	DefaultPage = 1000
-	MaxPage     = 100_000
+	MaxPage     = 50_000
 )
 
 // Counter is how much of one limit one key has used.

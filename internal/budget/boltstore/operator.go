@@ -88,11 +88,11 @@ func (s *Store) Counters(_ context.Context, q budget.CounterQuery) ([]budget.Cou
 	if err != nil {
 		return nil, err
 	}
-	defer s.mu.Unlock()
 	page := budget.NewPage(q)
 	for c := range s.strollLocked(s.tableLocked(q.Limit, now)) {
 		page.Offer(c.key, c.plain(), c.slots, now)
 	}
+	s.mu.Unlock()
 	return page.Counters(), nil
 }
 
