@@ -33,12 +33,13 @@ type call struct {
 	store  budget.Store // nil once released
 	hasher *budget.Hasher
 
-	origin origin.Origin
-	bucket string
-	size   string
-	order  swarm.Order
-	body   strictjson.Value
-	held   heldBody
+	origin  origin.Origin
+	bucket  string
+	size    string
+	order   swarm.Order
+	body    strictjson.Value
+	bodyErr error
+	held    heldBody
 	// unreadable is the first error of a placeholder that was read for a matcher.
 	unreadable error
 

@@ -139,6 +139,9 @@ func (c *call) chargeTo(r *rule) (charge budget.Charge, applies bool, err error)
 	if err == nil && r.cost != nil {
 		cost, err = c.product(r.cost)
 	}
+	if err == nil && slices.ContainsFunc(r.settle, func(p placeholder) bool { return p.source == fromBody }) {
+		_, err = c.jsonBody() // by the time of settling it is gone
+	}
 	if err == nil {
 		charge, err = c.counter(r, c.size, cost)
 	}

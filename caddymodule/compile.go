@@ -37,8 +37,6 @@ type gate struct {
 	node   *swarm.Node
 	size   *placeholder // nil unless a size line reads it
 
-	// readsBody says that a placeholder is in the request's body.
-	readsBody bool
 	// facts is what Bee must tell before it is known which limits apply, and their amounts.
 	facts swarm.Fact
 

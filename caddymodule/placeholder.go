@@ -81,7 +81,6 @@ func (g *gate) placeholder(text string, when phase) (placeholder, error) {
 		return placeholder{}, fmt.Errorf("%q is not a placeholder, such as {header.X-Api-Key}", text)
 	}
 	p := newPlaceholder(text[1 : len(text)-1])
-	g.readsBody = g.readsBody || p.source == fromBody
 	switch {
 	case p.source == fromResponseBody || p.source == fromResponseHeader:
 		if when != onResponse {

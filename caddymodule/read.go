@@ -30,6 +30,9 @@ const (
 
 // unreadable is the refusal of a request that cannot be read exactly.
 func unreadable(status int, cause error) error {
+	if why, ok := errors.AsType[*refusal.Refusal](cause); ok {
+		return why
+	}
 	return &refusal.Refusal{
 		Status: status, Code: refusal.Unreadable,
 		Message: "This request cannot be accepted: " + cause.Error() + ". Nothing was charged.",
@@ -54,13 +57,8 @@ func (c *call) read(route swarm.Route) error {
 	}
 	var body []byte
 	var err error
-	if route.NeedsBody() || g.readsBody {
-		if body, err = c.holdBody(); err != nil {
-			return err
-		}
-	}
-	if g.readsBody && len(body) > 0 {
-		c.body, err = strictjson.Parse(body)
+	if route.NeedsBody() {
+		body, err = c.holdBody()
 	}
 	if err == nil && g.api != "" {
 		c.order, err = route.Read(body)
@@ -87,6 +85,18 @@ func (c *call) readSize() (string, error) {
 	return "", fmt.Errorf("%s is %.40q, but must be one of %s", c.gate.size.describe(), size, strings.Join(sizes, ", "))
 }
 
+// jsonBody reads the body when a placeholder first needs it, so that a request
+// whose limits do not look at it passes unbuffered, whatever it holds.
+func (c *call) jsonBody() (strictjson.Value, error) {
+	if c.body == nil && c.bodyErr == nil && c.exchange == nil {
+		var body []byte
+		if body, c.bodyErr = c.holdBody(); len(body) > 0 {
+			c.body, c.bodyErr = strictjson.Parse(body)
+		}
+	}
+	return c.body, c.bodyErr
+}
+
 // heldBody is a request body that has been read, to be read again.
 type heldBody struct{ bytes.Reader }
 
@@ -111,16 +121,13 @@ func (c *call) holdBody() ([]byte, error) {
 		restore = idle.Override(bodyPatience, slowestBody)
 	}
 	body, err := readUpTo(r.Body, r.ContentLength, limit)
+	restore()
 	if err == nil && int64(len(body)) <= limit {
-		restore()
 		c.held.Reset(body)
 		r.Body = &c.held
 		return body, nil
 	}
-	if c.gate.Shadow { // which passes the request on all the same
-		restore()
-		r.Body = io.NopCloser(io.MultiReader(bytes.NewReader(body), r.Body))
-	}
+	r.Body = io.NopCloser(io.MultiReader(bytes.NewReader(body), r.Body)) // in shadow, it goes on all the same
 	if tooLarge, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		return nil, errTooLarge(tooLarge.Limit)
 	}
@@ -161,7 +168,10 @@ func (c *call) value(p placeholder) (string, error) {
 	var values []string
 	switch p.source {
 	case fromBody:
-		v, err := c.body.Find(p.field)
+		v, err := c.jsonBody()
+		if err == nil {
+			v, err = v.Find(p.field)
+		}
 		return v.Text(), err
 	case fromResponseBody, fromResponseHeader:
 		return c.exchange.value(p)

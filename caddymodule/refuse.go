@@ -62,7 +62,7 @@ func (c *call) refuse(w http.ResponseWriter) error {
 	r := g.rule(charge.Limit)
 	facts := refusal.Case{
 		API: g.api, Charge: charge, Now: c.request.At, Zone: g.zone, Bucket: c.bucketIn(r.Limit), Size: c.size,
-		OtherSizes: c.otherSizes(r, charge), Alternative: c.offer(charge),
+		OtherSizes: c.otherSizes(r), Alternative: c.offer(charge),
 	}
 	why := &refusal.Refusal{Status: r.status, Code: facts.Code(), Counter: &refusal.Counter{
 		Limit: r.Name, Origin: refusal.Nullable(c.origin.String()), Bucket: facts.Bucket, Size: c.size,
@@ -94,39 +94,40 @@ func (c *call) refuse(w http.ResponseWriter) error {
 	return c.answer(w, why)
 }
 
-// otherSizes returns the sizes for which the limit that refused still has room,
-// if nothing but size is in the caller's way.
-func (c *call) otherSizes(r *rule, refused *budget.Charge) []string {
-	if r.perRequest() || slices.ContainsFunc(c.request.Charges, func(charge budget.Charge) bool {
+// otherSizes returns the sizes for which every limit that is kept by size still
+// has room, if nothing but size is in the caller's way.
+func (c *call) otherSizes(refused *rule) []string {
+	if refused.perRequest() || slices.ContainsFunc(c.request.Charges, func(charge budget.Charge) bool {
 		return charge.Refuses() && !charge.Limit.Keeps(budget.BySize)
 	}) {
 		return nil
 	}
-	cost := budget.One
-	if r.Priced {
-		cost = refused.Cost
-	}
 	var sizes []string
-	others := budget.Request{Budget: c.Name}
 	for _, size := range c.gate.Sizes {
-		if size == c.size {
+		if size != c.size && (size != swarm.Oversize || c.gate.api != swarm.Pool) && c.hasRoomFor(size) {
+			sizes = append(sizes, size)
+		}
+	}
+	return sizes
+}
+
+func (c *call) hasRoomFor(size string) bool {
+	other := budget.Request{Budget: c.Name}
+	for _, asked := range c.request.Charges {
+		r, cost := c.gate.rule(asked.Limit), budget.One
+		if r.Shadow || !r.Keeps(budget.BySize) {
 			continue
 		}
+		if r.Priced {
+			cost = asked.Cost
+		}
 		charge, err := c.counter(r, size, cost)
-		if err == nil && charge.Amount > 0 && (size != swarm.Oversize || c.gate.api != swarm.Pool) {
-			sizes, others.Charges = append(sizes, size), append(others.Charges, charge)
+		if err != nil || charge.Amount == 0 {
+			return false
 		}
+		other.Charges = append(other.Charges, charge)
 	}
-	if len(sizes) == 0 || c.store.Peek(c.r.Context(), &others, budget.Recent) != nil {
-		return nil
-	}
-	open := sizes[:0]
-	for i, size := range sizes {
-		if !others.Charges[i].Refuses() {
-			open = append(open, size)
-		}
-	}
-	return open
+	return c.store.Peek(c.r.Context(), &other, budget.Recent) == nil && other.Refusal() == nil
 }
 
 // offer returns the alternative, if it is true that the caller can use it now.
@@ -190,6 +191,9 @@ func (c *call) fillIn(message string, facts *refusal.Case) string {
 // answer writes a refusal in the form that the caller reads best.
 func (c *call) answer(w http.ResponseWriter, why *refusal.Refusal) error {
 	body, contentType := why.Render(refusal.Negotiate(c.r.Header["Accept"], c.gate.form))
+	if (why.Status == http.StatusRequestEntityTooLarge || why.Status == http.StatusRequestTimeout) && c.r.ProtoMajor == 1 {
+		w.Header().Set("Connection", "close") // or the server waits for the rest before it answers
+	}
 	return c.write(w, why.Status, contentType, body)
 }
 

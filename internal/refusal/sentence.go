@@ -23,7 +23,7 @@ type Case struct {
 	Zone   *time.Location
 	// Bucket and Size are the request's.
 	Bucket, Size string
-	// OtherSizes holds the sizes for which the same limit still has room.
+	// OtherSizes holds the sizes for which there is still room.
 	OtherSizes  []string
 	Alternative *Alternative
 }
