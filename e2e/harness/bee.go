@@ -54,7 +54,8 @@ func (b *Bee) SetDepth(id string, depth int) { b.locked(func() { b.depths[id] = 
 func (b *Bee) BeOld() { b.locked(func() { b.old = true }) }
 
 // OnLookup runs f before each look-up of a price or depth is answered. It may
-// wait, or panic with http.ErrAbortHandler. Nil removes it.
+// wait, panic with http.ErrAbortHandler, or answer itself with a Content-Type.
+// Nil removes it.
 func (b *Bee) OnLookup(f http.HandlerFunc) { b.locked(func() { b.lookup = f }) }
 
 // Lookups returns how often the price or a depth was asked for.
@@ -91,7 +92,9 @@ func (b *Bee) serve(w http.ResponseWriter, r *http.Request) {
 		var before http.HandlerFunc
 		b.locked(func() { b.lookups, before = b.lookups+1, b.lookup })
 		if before != nil {
-			before(w, r)
+			if before(w, r); w.Header().Get("Content-Type") != "" {
+				return
+			}
 		}
 		b.look(m[1], strings.ToLower(m[2])).write(w)
 	} else {

@@ -1,0 +1,126 @@
+package e2e
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/caddy-budget/caddy-budget/e2e/harness"
+)
+
+func mustRead(t *testing.T, path string) []byte {
+	t.Helper()
+	content, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return content
+}
+
+// replaceFile swaps a file whole, as a restore should.
+func replaceFile(t *testing.T, path string, content []byte) {
+	t.Helper()
+	if err := os.WriteFile(path+".new", content, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if err := os.Rename(path+".new", path); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// wantClosed checks that spending gets 503 and all else works.
+func wantClosed(t *testing.T, c *harness.Caddy) {
+	t.Helper()
+	refusal := c.Acquire(appOrigin, "small").Want(t, 503, "code", "BUDGET_UNAVAILABLE")
+	wantHeaderValue(t, refusal, "Access-Control-Allow-Origin", appOrigin)
+	wantNoWords(t, refusal.Body, c.Dir)
+	c.Get("/health").Want(t, 200)
+	c.Get(harness.StatusPath).Want(t, 200, "enabled", "true")
+}
+
+func awaitLedger(t *testing.T, c *harness.Caddy) {
+	t.Helper()
+	harness.Eventually(t, "the ledger is back", func() bool { return c.Get(leftPath).Status == 200 })
+}
+
+func TestADamagedLedgerClosesSpendingAndIsLeftAlone(t *testing.T) {
+	t.Parallel()
+	for name, damage := range map[string]func([]byte) []byte{
+		"empty":        func([]byte) []byte { return nil },
+		"not a ledger": func([]byte) []byte { return bytes.Repeat([]byte("not a ledger\n"), 4000) },
+		"cut short":    func(good []byte) []byte { return good[:3*os.Getpagesize()] },
+		"zeroed pages": func(good []byte) []byte {
+			return append(bytes.Clone(good[:2*os.Getpagesize()]), make([]byte, len(good)-2*os.Getpagesize())...)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c, pool := servePool(t, "allowance unlisted 3")
+			c.Acquire("", "small").Want(t, 200)
+			c.Stop()
+			good := mustRead(t, c.LedgerPath())
+			replaceFile(t, c.LedgerPath(), damage(good))
+
+			c.Start()
+			wantClosed(t, c)
+			wantWords(t, c.WaitLog(`"error"`, c.LedgerPath()).Line, "backup")
+			c.Reload(guardedPool(pool, "allowance unlisted 3"))
+			wantClosed(t, c)
+			c.Restart()
+			wantClosed(t, c)
+			wantDelivered(t, pool, 1)
+			if !bytes.Equal(mustRead(t, c.LedgerPath()), damage(good)) {
+				t.Error("the damaged file was changed")
+			}
+
+			replaceFile(t, c.LedgerPath(), good)
+			awaitLedger(t, c)
+			wantRoom(t, 2, acquiring(c, "", "small"))
+		})
+	}
+}
+
+func TestALockedLedgerClosesSpendingUntilItIsFree(t *testing.T) {
+	t.Parallel()
+	first, pool := servePool(t, "allowance unlisted 3")
+	first.Acquire("", "small").Want(t, 200)
+	second := harness.Start(t, guardedPool(pool, "allowance unlisted 3", fmt.Sprintf("budget {\nstore bolt %q\n}", first.LedgerPath())))
+	wantClosed(t, second)
+	wantWords(t, second.WaitLog(`"error"`, first.LedgerPath()).Line, "process")
+	first.Acquire("", "small").Want(t, 200)
+	first.Stop()
+	awaitLedger(t, second)
+	wantRoom(t, 1, acquiring(second, "", "small"))
+}
+
+func TestEverySpellingOfTheLedgersPathIsOneLedger(t *testing.T) {
+	t.Parallel()
+	pool := harness.NewPool(t)
+	config := func(path string) string {
+		return guardedPool(pool, "allowance unlisted 4", fmt.Sprintf("budget {\nstore bolt %q\n}", path))
+	}
+	c := harness.Start(t, config("new dir/spent.db"))
+	c.Acquire("", "small").Want(t, 200)
+	if err := os.Symlink("new dir", filepath.Join(c.Dir, "link")); err != nil {
+		t.Fatal(err)
+	}
+	for _, path := range []string{c.Dir + "/new dir/spent.db", "./new dir/../new dir/spent.db", "link/spent.db"} {
+		c.Reload(config(path))
+		c.Acquire("", "small").Want(t, 200)
+	}
+	wantRoom(t, 0, acquiring(c, "", "small"))
+	info, err := os.Stat(filepath.Join(c.Dir, "new dir", "spent.db"))
+	if err != nil || info.Mode().Perm()&0o077 != 0 {
+		t.Errorf("the ledger should be its owner's alone: %v, %v", info.Mode(), err)
+	}
+}
+
+func TestALedgerThatCannotBeCreatedStopsTheLoad(t *testing.T) {
+	t.Parallel()
+	c := harness.New(t)
+	path := c.WriteFile("plain-file", "") + "/ledger.db"
+	c.Configure(guardedPool(harness.NewPool(t), "", fmt.Sprintf("budget {\nstore bolt %q\n}", path)))
+	wantWords(t, fmt.Sprint(c.TryStart()), "plain-file", "not a directory")
+}
