@@ -22,6 +22,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/operator"
 )
 
 func init() { caddy.RegisterModule(new(App)) }
@@ -40,6 +41,7 @@ type App struct {
 	log     *zap.Logger
 	ledger  *ledger
 	budgets map[string]*registration
+	console func() *operator.Console
 	// configured holds the names of the budgets that the HTTP app has yet to provision.
 	configured []string
 
@@ -69,7 +71,8 @@ func (a *App) Provision(ctx caddy.Context) error {
 		return errorAt(a.Source, err)
 	}
 	a.ledger = holdLedger(opener)
-	return registerMeters(ctx.GetMetricsRegistry())
+	a.console = sync.OnceValue(func() *operator.Console { return operator.NewConsole(a.Budgets()) })
+	return errors.Join(registerMeters(ctx.GetMetricsRegistry()), ctx.GetMetricsRegistry().Register(gauges))
 }
 
 // Start implements caddy.App.

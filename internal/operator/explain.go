@@ -71,8 +71,17 @@ func (c *Console) Explain(ctx context.Context, store budget.Store, p Probe) (*Ex
 		return nil, err
 	}
 
+	limits := b.Limits
+	if b.Draws != nil {
+		var note string
+		limits, note = b.Draws(p.Key)
+		if e.note("%s", note); len(limits) == 0 {
+			e.Verdict = "refused"
+			return e, nil
+		}
+	}
 	r := budget.Request{Budget: b.Name}
-	for _, l := range b.Limits {
+	for _, l := range limits {
 		charge, err := b.ParseKey(hasher, l, e.key(l, b.Bucket(l, caller), p))
 		if err != nil {
 			return nil, invalid("%v", err)

@@ -168,6 +168,16 @@ func TestExplainJudgesWithoutCharging(t *testing.T) {
 	wantPrinted(t, g, `explain {"budget": "wallet"}`, "Refused: budget wallet is paused.")
 }
 
+func TestExplainJudgesOnlyTheLimitsThatAKeyDrawsOn(t *testing.T) {
+	g := operatortest.New(t)
+	g.Wallet.Draws = func(key string) ([]*budget.Limit, string) {
+		return map[string][]*budget.Limit{"known": g.Wallet.Limits[2:]}[key], "A note on " + key + "."
+	}
+	g.Start().Spend(g.Wallet, 10, call{Price: 0.1})
+	wantPrinted(t, g, `explain {"budget": "wallet", "key": "known"}`, "Admitted.", "wallet daily - 1", "A note on known.")
+	wantPrinted(t, g, `explain {"budget": "wallet", "key": "other"}`, "Refused. A note on other.")
+}
+
 func TestGrantAndResetChangeOneCounterAndAreJournalled(t *testing.T) {
 	g := operatortest.New(t).Start()
 	stranger := call{Origin: "https://stranger.example", Size: "small"}

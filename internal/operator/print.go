@@ -151,13 +151,15 @@ func (e *Explanation) Print(w io.Writer) error {
 	case "paused":
 		s.say("Refused: budget %s is paused.", e.Budget)
 	case "refused":
-		s.say("Refused by limit %s.", e.Limit)
+		s.say("Refused%s.", strings.TrimSuffix(" by limit "+e.Limit, " by limit "))
 	case "shadow_refused":
 		s.say("Admitted, but limit %s would refuse it if it were not in shadow.", e.Limit)
 	default:
 		s.say("Admitted.")
 	}
-	s.counterHeader("COST", "VERDICT")
+	if len(e.Counters) > 0 {
+		s.counterHeader("COST", "VERDICT")
+	}
 	for _, d := range e.Counters {
 		s.row(append(d.cells(), d.Cost.String(), d.Verdict)...)
 	}

@@ -1,8 +1,10 @@
 package operator_test
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -12,6 +14,9 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/dashboard"
@@ -71,9 +76,15 @@ func timeEverything(b *testing.B, g *operatortest.Gateway, name, target string) 
 		})
 	}
 	timeBesideRequests(b, g, "backup", func() error { return operator.Backup(b.Context(), g.Store, io.Discard) })
-	timeBesideRequests(b, g, "gauges", func() error {
-		_, err := g.Gauges(b.Context(), g.Store)
-		return err
+	registry := prometheus.NewPedanticRegistry() // as Caddy's is
+	registry.MustRegister(operator.Collector(func() (*operator.Gauges, error) { return g.Gauges(b.Context(), g.Store) }))
+	timeBesideRequests(b, g, "scrape", func() error {
+		w := httptest.NewRecorder()
+		promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil))
+		if !bytes.Contains(w.Body.Bytes(), []byte("\ncaddy_budget_store_up 1")) {
+			return errors.New("the scrape failed")
+		}
+		return nil
 	})
 	timeBesideRequests(b, g, "dashboard", func() (err error) {
 		d := dashboard.Dashboard{Load: func(ctx context.Context) (o *operator.Overview, _ error) {

@@ -1,0 +1,105 @@
+package caddymodule
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
+
+	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/operator"
+)
+
+func init() { caddy.RegisterModule(AdminAPI{}) }
+
+const adminPrefix = "/budget/"
+
+// AdminAPI serves the routes under /budget/ on Caddy's admin endpoint, which
+// show and steer the budgets of the running config. It needs no config.
+type AdminAPI struct{}
+
+// CaddyModule implements caddy.Module.
+func (AdminAPI) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "admin.api.budget", New: func() caddy.Module { return new(AdminAPI) }}
+}
+
+// Routes implements caddy.AdminRouter.
+func (AdminAPI) Routes() []caddy.AdminRoute {
+	return []caddy.AdminRoute{{Pattern: adminPrefix, Handler: caddy.AdminHandlerFunc(serveAdmin)}}
+}
+
+// backupVerb stands for the one route whose answer is not JSON.
+var backupVerb = operator.Verb{Name: "backup", Method: http.MethodGet}
+
+func serveAdmin(w http.ResponseWriter, r *http.Request) error {
+	verbs := append(slices.Clone(operator.Verbs), backupVerb)
+	i := slices.IndexFunc(verbs, func(v operator.Verb) bool { return adminPrefix+v.Name == strings.TrimSuffix(r.URL.Path, "/") })
+	if i < 0 {
+		var routes []string
+		for _, verb := range verbs {
+			routes = append(routes, verb.Method+" "+adminPrefix+verb.Name)
+		}
+		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("there is no such route; the routes are %s", strings.Join(routes, ", "))}
+	}
+	verb := verbs[i]
+	if r.Method != verb.Method {
+		w.Header().Set("Allow", verb.Method)
+		return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: fmt.Errorf("%s%s takes only %s", adminPrefix, verb.Name, verb.Method)}
+	}
+	app, err := activeApp()
+	if err != nil {
+		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: err}
+	}
+	answer, err := consult(app, func(console *operator.Console, store budget.Store) (operator.Answer, error) {
+		if verb.Name == backupVerb.Name {
+			return nil, serveBackup(w, r, store)
+		}
+		return verb.Answer(console, store, r)
+	})
+	if err != nil {
+		return caddy.APIError{HTTPStatus: operator.StatusOf(err), Err: err}
+	}
+	if answer == nil {
+		return nil
+	}
+	w.Header().Set("Content-Type", "application/json")
+	return json.NewEncoder(w).Encode(answer)
+}
+
+func serveBackup(w http.ResponseWriter, r *http.Request, store budget.Store) error {
+	w.Header().Set("Content-Type", "application/octet-stream")
+	body := &watchedWriter{w: w}
+	err := operator.Backup(r.Context(), store, body)
+	if err != nil && body.began {
+		// The 200 has gone out. Only a broken connection tells the client that its copy is short.
+		log().Error("a backup was cut short", zap.Error(err))
+		panic(http.ErrAbortHandler)
+	}
+	return err
+}
+
+type watchedWriter struct {
+	w     http.ResponseWriter
+	began bool
+}
+
+func (ww *watchedWriter) Write(p []byte) (int, error) {
+	ww.began = true
+	return ww.w.Write(p)
+}
+
+// consult puts a question to the app's console, and keeps the store open meanwhile.
+func consult[T any](a *App, ask func(*operator.Console, budget.Store) (T, error)) (answer T, err error) {
+	store, err := a.ledger.acquire()
+	if err != nil {
+		return answer, err
+	}
+	defer a.ledger.release()
+	return ask(a.console(), store)
+}
+
+var _ caddy.AdminRouter = AdminAPI{}
