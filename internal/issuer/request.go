@@ -2,109 +2,73 @@ package issuer
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"strconv"
 	"strings"
 
-	"github.com/go-json-experiment/json"
-	"github.com/go-json-experiment/json/jsontext"
-
 	"github.com/caddy-budget/caddy-budget/budgetkey"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/strictjson"
 )
 
-// MaxRequestSize is far more than the largest valid request takes, in bytes.
+// MaxRequestSize is more than the largest valid request takes, in bytes.
 const MaxRequestSize = 16 << 10
 
-// wireRequest is a budgetkey.Request in the spellings that other languages'
-// encoders produce: 20.0 or "20" for a count, and a number for a version.
-type wireRequest struct {
-	budgetkey.Request
-	Version         label   `json:"version"`
-	RequestedCombos count   `json:"requested_combos"`
-	KeyVersions     []count `json:"key_versions"`
-}
-
-var errWrongType = errors.New("wrong type")
-
-type label string
-
-func (l *label) UnmarshalJSONFrom(d *jsontext.Decoder) error {
-	token, err := d.ReadToken()
-	switch {
-	case err != nil || token.Kind() == 'n':
-		return err
-	case token.Kind() != '"' && token.Kind() != '0':
-		return errWrongType
+// ParseRequest reads the body of a request for a key, in the spellings that
+// other languages' encoders produce: 20.0 or "20" for a count, a number for a
+// version, null for what is left out.
+func ParseRequest(body []byte) (r budgetkey.Request, err error) {
+	var wrong error
+	text := func(name []byte, value strictjson.Value) string {
+		if !value.Null() && !value.Quoted() && strings.ContainsRune("{[tf", rune(value[0])) {
+			wrong = fmt.Errorf("%s must be a string", name)
+		}
+		return value.Text()
 	}
-	*l = label(token.String())
-	return nil
-}
-
-// count is a whole number that is not negative. Past the largest amount it
-// stops growing, since only an unlimited key covers it either way.
-type count int64
-
-func (c *count) UnmarshalJSONFrom(d *jsontext.Decoder) error {
-	var text label
-	if err := text.UnmarshalJSONFrom(d); err != nil {
-		return err
-	}
-	if n, err := strconv.ParseUint(string(text), 10, 32); err == nil {
-		*c = count(n)
-		return nil
-	}
-	amount, _, err := budget.Product(string(text))
-	switch {
-	case amount == budget.TooMuch:
-		*c = count(budget.MaxAmount.Whole() + 1)
-	case err != nil || amount%budget.One != 0:
-		return errWrongType
-	default:
-		*c = count(amount.Whole())
-	}
-	return nil
-}
-
-var memberForms = map[string]string{
-	"device_hash":      "a string",
-	"license_hash":     "a string",
-	"version":          "a string",
-	"nonce":            "a string",
-	"requested_combos": "a whole number of 1 or more",
-	"key_versions":     "a list of numbers from 0 to 255",
-}
-
-// ParseRequest reads the body of a request for a key. Its error completes the
-// sentence "The request cannot be read:", and repeats nothing of the body.
-func ParseRequest(body []byte) (budgetkey.Request, error) {
-	var wire wireRequest
-	if err := json.Unmarshal(bytes.TrimPrefix(body, []byte("\uFEFF")), &wire); err != nil {
-		return budgetkey.Request{}, explain(err)
-	}
-	r := wire.Request
-	r.Version, r.RequestedCombos = string(wire.Version), int64(wire.RequestedCombos)
-	r.LicenseHash = strings.TrimSpace(r.LicenseHash)
-	for _, version := range wire.KeyVersions {
-		r.KeyVersions = append(r.KeyVersions, int(min(version, 256)))
-	}
-	return r, r.Validate()
-}
-
-func explain(err error) error {
-	if errors.Is(err, jsontext.ErrDuplicateName) {
-		return errors.New("a member appears twice")
-	}
-	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
-		return fmt.Errorf("the body is not valid JSON in UTF-8, at byte %d", syntax.ByteOffset)
-	}
-	if meaning, ok := errors.AsType[*json.SemanticError](err); ok {
-		for member := range meaning.JSONPointer.Tokens() {
-			if form, known := memberForms[member]; known {
-				return fmt.Errorf("%s must be %s", member, form)
+	err = strictjson.ParseObject(body, func(name []byte, value strictjson.Value) {
+		switch string(name) {
+		case "device_hash":
+			r.DeviceHash = strings.TrimSpace(text(name, value))
+		case "license_hash":
+			r.LicenseHash = strings.TrimSpace(text(name, value))
+		case "version":
+			r.Version = text(name, value)
+		case "nonce":
+			r.Nonce = text(name, value)
+		case "requested_combos":
+			r.RequestedCombos = count(value)
+		case "key_versions":
+			if !value.Null() && value[0] != '[' {
+				wrong = errors.New("key_versions must be a list")
+			}
+			value.Each(func(_ []byte, version strictjson.Value) {
+				r.KeyVersions = append(r.KeyVersions, int(min(count(version), 256)))
+			})
+		default:
+			// Ignoring it would put a paying user on the free tier without a word.
+			if folded := bytes.ReplaceAll(bytes.ToLower(name), []byte("_"), nil); string(folded) == "licensehash" || string(folded) == "licencehash" {
+				wrong = fmt.Errorf("the key %q must be spelled license_hash", name)
 			}
 		}
+	})
+	return r, cmp.Or(err, wrong, r.Validate())
+}
+
+// count returns -1 for what is not a whole number. Past the largest amount it
+// stops growing, since only an unlimited key covers it either way.
+func count(value strictjson.Value) int64 {
+	text := value.Text()
+	if n, err := strconv.ParseUint(text, 10, 32); err == nil {
+		return int64(n)
 	}
-	return errors.New("the body must be a JSON object")
+	amount, _, err := budget.Product(text)
+	switch {
+	case amount == budget.TooMuch:
+		return budget.MaxAmount.Whole() + 1
+	case err != nil || amount%budget.One != 0:
+		return -1
+	}
+	return amount.Whole()
 }

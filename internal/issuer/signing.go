@@ -1,5 +1,3 @@
-// Package issuer decides who gets a budget key, and signs it. Its tiers are
-// limits of the budget package. It knows nothing of Caddy.
 package issuer
 
 import (

@@ -1,6 +1,7 @@
 package issuer
 
 import (
+	"slices"
 	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
@@ -75,4 +76,11 @@ func newTier(b *budget.Budget, t Tier) *tier {
 		limits.devices = add("devices", *t.Devices, "devices", budget.RollingWindow(deviceDays*24*time.Hour), byAccount)
 	}
 	return limits
+}
+
+// limits returns the limits that a request draws on. Without a licence the
+// account is the device, so there are no devices to count.
+func (t *tier) limits(licensed bool) []*budget.Limit {
+	limits := []*budget.Limit{t.keys, t.ipKeys, t.daily, t.ipDaily, t.devices}
+	return slices.DeleteFunc(limits, func(l *budget.Limit) bool { return l == nil || l == t.devices && !licensed })
 }

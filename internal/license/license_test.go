@@ -79,6 +79,7 @@ func TestMistakesAreRefusedWithLineAndCause(t *testing.T) {
 		{`"ab12"`, `""`, "line 2: license_hash is missing"},
 		{"ab12", strings.Repeat("ab12", 65), "line 2: license_hash is longer"},
 		{`"account"`, `"customer"`, "line 2: account is missing"},
+		{"Müller", `a\u0000b`, "line 2: account has a control character"},
 		{"true", `"soon"`, `line 2: revoked is "soon"`},
 		{"revoked", "revoke", `line 2: the member "revoke" would have no effect`},
 		{"expires_at", "expires", `line 2: the member "expires" would have no effect`},

@@ -156,6 +156,8 @@ func (e *entry) license(tiers []string) (License, error) {
 		return License{}, fmt.Errorf("license_hash is longer than the %d bytes that a client can send", budgetkey.MaxTextLength)
 	case e.Account == "":
 		return License{}, errors.New("account is missing")
+	case strings.ContainsFunc(string(e.Account), func(c rune) bool { return c < ' ' }):
+		return License{}, errors.New("account has a control character")
 	}
 	tier := slices.IndexFunc(tiers, func(name string) bool { return strings.EqualFold(name, string(e.Tier)) })
 	if tier < 0 {
