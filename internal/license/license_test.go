@@ -33,7 +33,7 @@ func TestFilesAsPeopleWriteThemGiveTheSameLicence(t *testing.T) {
 	for _, date := range []string{
 		"2028-01-01T01:00:00+01:00", "2028-01-01T00:00:00.000Z", "2028-01-01t00:00:00z", "2028-01-01 00:00:00", "2028-01-01 00:00",
 		"2028-01-01 00:00:00+00", "2027-12-31 19:00:00 -0500", "2028-01-01 00:00:00 UTC", "1830297600", "1830297600000",
-		"2027-12-31", "2027/12/31", "20271231", "31 Dec 2027", "31-Dec-2027", "December 31, 2027",
+		"2027-12-31", "2027/12/31", "20271231", "31.12.2027", "31 Dec 2027", "31-Dec-2027", "December 31, 2027",
 	} {
 		edits = append(edits, [2]string{"2028-01-01T00:00:00Z", date})
 	}
@@ -55,6 +55,13 @@ func TestEmptyOptionalMembersMeanALicenceInForce(t *testing.T) {
 	}
 }
 
+func TestAnAccountIsKeptAsItWouldBeTyped(t *testing.T) {
+	set, err := Parse([]byte(strings.Replace(clean, "Müller", "Müller\u00a0 GmbH", 1)), tiers)
+	if l, _ := set.Find("ab12"); l.Account != "Müller GmbH" {
+		t.Errorf("%q, %v", l.Account, err)
+	}
+}
+
 func TestLetterCaseCountsInAHashThatIsNotHex(t *testing.T) {
 	set, _ := Parse([]byte(strings.Replace(clean, "ab12", "qZ12", 1)), tiers)
 	_, same := set.Find("qZ12")
@@ -69,9 +76,11 @@ func TestMistakesAreRefusedWithLineAndCause(t *testing.T) {
 		{clean, `{"licenses": []}`, "line 1: the file must be one list"},
 		{clean, "[\n\"ab12\"]", "line 2: the file must be one list"},
 		{clean, "[]\n[]", "line 2: there is more after the list"},
-		{"]\n", "", "line 3: this is not valid JSON: the file ends too early"},
-		{"}", "},", "line 2: this is not valid JSON"},
-		{"[", "[ // ours", "line 1: this is not valid JSON"},
+		{"\n]\n", "", "line 2: this is not valid JSON: the file ends too early"},
+		{"}", "},", "line 2: this is not valid JSON: remove the comma"},
+		{"}", ",}", "line 2: this is not valid JSON: remove the comma"},
+		{"[", "# ours\n[", "line 1: this is not valid JSON: it cannot have comments"},
+		{"[", "[ // ours", "line 1: this is not valid JSON: it cannot have comments"},
 		{"Müller", "M\xfcller", "line 2: this is not valid JSON: invalid UTF-8"},
 		{`"revoked": true`, `"revoked": true, "Revoked": false`, "line 2: this is not valid JSON: duplicate"},
 		{`"pro"`, `"gold"`, `line 2: tier "gold" is unknown; the tiers are community, pro`},

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -88,10 +89,7 @@ func Parse(data []byte, tiers []string) (Set, error) {
 	}
 	set, offset, err := parseList(data, tiers)
 	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
-		if errors.Is(err, io.ErrUnexpectedEOF) {
-			syntax.ByteOffset, syntax.Err = int64(len(data)), errors.New("the file ends too early")
-		}
-		offset, err = syntax.ByteOffset, fmt.Errorf("this is not valid JSON: %w", syntax.Err)
+		offset, err = syntax.ByteOffset, fmt.Errorf("this is not valid JSON: %s", cause(syntax, data))
 	} else if meaning, ok := errors.AsType[*json.SemanticError](err); ok {
 		offset, err = meaning.ByteOffset, fmt.Errorf("%s must be a single value", meaning.JSONPointer.LastToken())
 	}
@@ -101,12 +99,31 @@ func Parse(data []byte, tiers []string) (Set, error) {
 	return set, nil
 }
 
+// cause names the mistakes that people make most when they edit JSON.
+func cause(syntax *jsontext.SyntacticError, data []byte) string {
+	rest := data[min(syntax.ByteOffset, int64(len(data))):]
+	switch {
+	case errors.Is(syntax, io.ErrUnexpectedEOF):
+		return "the file ends too early"
+	case trailingComma.Match(rest):
+		return "remove the comma before the closing bracket"
+	case comment.Match(rest):
+		return `it cannot have comments; use a member such as "note"`
+	}
+	return syntax.Err.Error()
+}
+
+var (
+	trailingComma = regexp.MustCompile(`^,\s*[]}]`)
+	comment       = regexp.MustCompile(`^(//|/\*|#)`)
+)
+
 // parseList returns the offset of the entry that an error is about.
 func parseList(data []byte, tiers []string) (set Set, offset int64, err error) {
 	const form = `the file must be one list, like [{"license_hash": "...", "account": "...", "tier": "..."}]`
 	d := jsontext.NewDecoder(bytes.NewBuffer(data), json.MatchCaseInsensitiveNames(true))
 	if token, err := d.ReadToken(); err != nil || token.Kind() != '[' {
-		return nil, 0, errors.New(form)
+		return nil, 0, cmp.Or(err, errors.New(form))
 	}
 	set = Set{}
 	for d.PeekKind() != ']' {
@@ -163,7 +180,8 @@ func (e *entry) license(tiers []string) (License, error) {
 	if tier < 0 {
 		return License{}, fmt.Errorf("tier %.40q is unknown; the tiers are %s", e.Tier, strings.Join(tiers, ", "))
 	}
-	l := License{Account: string(e.Account), Tier: tiers[tier]}
+	// An operator must be able to type the account, also if it was pasted with no-break spaces.
+	l := License{Account: strings.Join(strings.Fields(string(e.Account)), " "), Tier: tiers[tier]}
 	switch strings.ToLower(string(e.Revoked)) {
 	case "true", "yes", "1":
 		l.Revoked = true
@@ -178,7 +196,7 @@ func (e *entry) license(tiers []string) (License, error) {
 
 // Only forms that cannot be misread are listed: 01/02/2027 is not among them.
 var (
-	dateLayouts  = []string{"2006-1-2", "2006/1/2", "2006.1.2", "20060102", "2 Jan 2006", "2-Jan-2006", "2 January 2006", "Jan 2, 2006", "January 2, 2006"}
+	dateLayouts  = []string{"2006-1-2", "2006/1/2", "2006.1.2", "2.1.2006", "20060102", "2 Jan 2006", "2-Jan-2006", "2 January 2006", "Jan 2, 2006", "January 2, 2006"}
 	clockLayouts = []string{"T15:04:05", " 15:04:05", "T15:04", " 15:04"}
 	zoneLayouts  = []string{"Z07:00", "", "Z0700", "Z07", " Z07:00", " Z0700", " UTC", " GMT"}
 )
@@ -206,5 +224,5 @@ func parseExpiry(text string) (time.Time, error) {
 			}
 		}
 	}
-	return time.Time{}, fmt.Errorf("expires_at %.40q is not a date that can be read in only one way; write it like 2027-12-31 or 2027-12-31T23:00:00Z", text)
+	return time.Time{}, fmt.Errorf("expires_at %.40q is not a date in a known form, and the order of day and month is never guessed; write it like 2027-12-31 or 2027-12-31T23:00:00Z", text)
 }
