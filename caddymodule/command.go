@@ -37,8 +37,12 @@ what is really in force, whatever any file says. Times are in UTC.`,
 			for _, sub := range cmd.Commands() {
 				names = append(names, sub.Name())
 			}
+			// Cobra would take the command after an unknown switch for that switch's value.
+			for _, name := range []string{"json", "all"} {
+				cmd.Flags().Bool(name, false, "")
+				cmd.Flag(name).Hidden = true
+			}
 			// Without this, a mistyped "pause" would print the help and succeed.
-			cmd.FParseErrWhitelist.UnknownFlags = true
 			cmd.RunE = func(cmd *cobra.Command, args []string) error {
 				if len(args) == 0 {
 					return cmd.Help()

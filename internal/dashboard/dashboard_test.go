@@ -65,6 +65,10 @@ func TestSummarySaysWhatIsWrong(t *testing.T) {
 			func(g *operatortest.Gateway) { g.Spend(g.Pool, 5, app) },
 			[]string{"Refusing requests in pool", "used up for 1 key, with 3 refusals since 11:00 UTC"},
 		},
+		"a key has no room for a cost": {
+			func(g *operatortest.Gateway) { g.Spend(g.API, 2, call{Key: "k", Price: 200_000}) },
+			[]string{"Some requests were refused since 11:00 UTC", "api / tokens has had 2 refusals"},
+		},
 		"a shadow limit would refuse": {
 			func(g *operatortest.Gateway) {
 				g.Wallet.Limits[0].Shadow = true

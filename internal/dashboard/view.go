@@ -92,6 +92,8 @@ func newView(o *operator.Overview, query url.Values) *view {
 		return v
 	case len(refusing) > 0:
 		v.Headline = "Refusing requests in " + strings.Join(refusing, ", ")
+	case slices.ContainsFunc(v.lately(), func(h operator.Hour) bool { return h.Refused > 0 }):
+		v.Tone, v.Headline = warning, "Some requests were refused since "+v.latelyStart().Format("15:04 UTC")
 	default:
 		v.Headline = "Nothing is refusing"
 	}
@@ -159,14 +161,18 @@ func (v *view) concern(l operator.LimitOverview) (tone, string) {
 	return calm, ""
 }
 
-// refusedLately says how often l refused in this hour and the one before, if it did.
+func (v *view) latelyStart() time.Time { return v.Now.UTC().Truncate(time.Hour).Add(-time.Hour) }
+
+// lately returns the history of this hour and the one before.
+func (v *view) lately() []operator.Hour {
+	i, _ := slices.BinarySearchFunc(v.Hours, v.latelyStart(), func(h operator.Hour, t time.Time) int { return h.Hour.Compare(t) })
+	return v.Hours[i:]
+}
+
+// refusedLately says how often l has lately refused, if it has.
 func (v *view) refusedLately(l operator.Limit) string {
-	since := v.Now.Truncate(time.Hour).Add(-time.Hour)
 	var n int64
-	for _, h := range slices.Backward(v.Hours) {
-		if h.Hour.Before(since) {
-			break
-		}
+	for _, h := range v.lately() {
 		if h.Budget == l.Budget && h.Limit == l.Limit {
 			n += h.Refused + h.ShadowRefused
 		}
@@ -174,7 +180,7 @@ func (v *view) refusedLately(l operator.Limit) string {
 	if n == 0 {
 		return ""
 	}
-	return plural(int(n), "refusal") + " since " + since.UTC().Format("15:04 UTC")
+	return plural(int(n), "refusal") + " since " + v.latelyStart().Format("15:04 UTC")
 }
 
 var dimensionWords = strings.NewReplacer(" ", " and ", "{http.request.", "{")

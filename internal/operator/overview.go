@@ -34,7 +34,7 @@ type Overview struct {
 	Hours        []Hour
 	// Callers is counted over the Sampled latest entries, of which Entries has the first few.
 	Callers []Caller
-	Sampled int
+	Sampled int64
 	Entries []Entry
 }
 
@@ -61,7 +61,7 @@ type Forecast struct {
 	RunsOut time.Time
 }
 
-// Caller is an origin or, for requests without one, a key. Name is empty for requests with neither.
+// Caller is an origin or a hashed key, whichever its budget counts by. Name is empty for requests with neither.
 type Caller struct {
 	Budget, Name string
 	// Unlisted says that the budget keeps counters by origin, and does not list this one.
@@ -96,7 +96,7 @@ func (c *Console) Overview(ctx context.Context, store budget.Store, now time.Tim
 	}
 	o := &Overview{
 		Now: now, Created: gauges.Created, Hours: history.Hours, Callers: c.topCallers(journal.Entries, turnedAway),
-		Sampled: len(journal.Entries), Entries: slices.Clone(first(journal.Entries, entriesShown)),
+		Sampled: int64(len(journal.Entries)), Entries: slices.Clone(first(journal.Entries, entriesShown)),
 	}
 	for _, b := range gauges.Budgets {
 		o.Budgets = append(o.Budgets, BudgetOverview{b, limits[b.Budget]})
@@ -189,7 +189,7 @@ func (c *Console) topCallers(entries []Entry, turnedAway map[string]map[string]i
 	}
 	for i := range entries {
 		if e := &entries[i]; e.charged() {
-			caller(e.Budget, cmp.Or(e.Origin, c.hashedKey(e))).Charged++
+			caller(e.Budget, c.callerOf(e)).Charged++
 		}
 	}
 	for budgetName, origins := range turnedAway {
@@ -211,14 +211,19 @@ func (c *Console) topCallers(entries []Entry, turnedAway map[string]map[string]i
 	return top
 }
 
-// hashedKey returns the first key of e that comes from an address or a placeholder.
-func (c *Console) hashedKey(e *Entry) string {
+// callerOf returns the origin of e if a limit counted it by that, and otherwise
+// its first key that comes from an address or a placeholder.
+func (c *Console) callerOf(e *Entry) (name string) {
 	for _, line := range e.Keys {
-		if l := c.limit(e.Budget, line.Limit); l != nil && l.Hashed() {
-			return line.Name()
+		switch l := c.limit(e.Budget, line.Limit); {
+		case l == nil:
+		case l.Keeps(budget.ByOrigin) && e.Origin != "":
+			return e.Origin
+		case l.Hashed():
+			name = cmp.Or(name, line.Name())
 		}
 	}
-	return ""
+	return cmp.Or(name, e.Origin)
 }
 
 func (c *Console) unlisted(budgetName, name string) bool {

@@ -3,6 +3,7 @@ package operator_test
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -62,11 +63,14 @@ func TestFullestCounterComesBeforeTheMostUsed(t *testing.T) {
 func TestBusyCallersDoNotHideUnlistedOrigins(t *testing.T) {
 	g := operatortest.New(t).Start()
 	for i := range 20 {
-		g.Spend(g.API, 10, call{Key: fmt.Sprint(i), Price: 1})
+		g.Spend(g.API, 10, call{Key: fmt.Sprint(i), Origin: app.Origin, Price: 1})
 	}
 	g.Spend(g.Pool, 1, call{Origin: "https://new.example", Size: "small"})
 	g.Spend(g.Pool, 5, call{Origin: "https://new.example", Size: "small", Outcome: budget.Refunded})
 	callers := overview(t, g, map[string]map[string]int64{"pool": {"https://new.example": 2, "https://late.example": 4}}).Callers
+	if !strings.HasPrefix(callers[0].Name, "h:") || callers[0].Charged != 10 {
+		t.Errorf("a budget that counts by key has the top caller %+v", callers[0])
+	}
 	want := []operator.Caller{
 		{Budget: "pool", Name: "https://late.example", Unlisted: true, TurnedAway: 4},
 		{Budget: "pool", Name: "https://new.example", Unlisted: true, Charged: 1, TurnedAway: 2},

@@ -151,7 +151,11 @@ func (e *Explanation) Print(w io.Writer) error {
 	case "paused":
 		s.say("Refused: budget %s is paused.", e.Budget)
 	case "refused":
-		s.say("Refused%s.", strings.TrimSuffix(" by limit "+e.Limit, " by limit "))
+		if e.Limit == "" {
+			s.say("Refused.")
+		} else {
+			s.say("Refused by limit %s.", e.Limit)
+		}
 	case "shadow_refused":
 		s.say("Admitted, but limit %s would refuse it if it were not in shadow.", e.Limit)
 	default:

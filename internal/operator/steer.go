@@ -96,7 +96,7 @@ func (c *Console) SetPaused(ctx context.Context, store budget.Store, name string
 	if all && name != "" {
 		return nil, invalid("give either a budget or all, not both")
 	}
-	if !all {
+	if !all || len(budgets) == 0 {
 		b, err := c.budget(name)
 		if err != nil {
 			return nil, err
