@@ -202,7 +202,7 @@ func TestABackupThatIsCutShortLeavesNoFile(t *testing.T) {
 	t.Parallel()
 	c := harness.New(t)
 	admin := harness.Serve(t, func(w http.ResponseWriter, _ *http.Request) {
-		w.Write(make([]byte, 1<<16))
+		_, _ = w.Write(make([]byte, 1<<16))
 		panic(http.ErrAbortHandler)
 	})
 	_, err := c.Run("budget", "backup", "copy.db", "--address", admin)

@@ -81,7 +81,7 @@ func TestSummarySaysWhatIsWrong(t *testing.T) {
 			[]string{"Nothing is refusing", "wallet / daily runs out in 4 h at this pace."},
 		},
 		"a budget is paused": {
-			func(g *operatortest.Gateway) { g.Store.SetPaused(t.Context(), "api", true) },
+			func(g *operatortest.Gateway) { must(g.SetPaused(t.Context(), g.Store, "api", false, true)) },
 			[]string{"Refusing requests in api", "api is paused"},
 		},
 	} {
