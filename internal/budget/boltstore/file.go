@@ -52,7 +52,7 @@ type file struct {
 	untidy bool
 
 	mu   sync.RWMutex // guards the rest against reopening
-	db   *bbolt.DB
+	db   boltFile
 	info fs.FileInfo // as it was when it was opened
 }
 
@@ -61,13 +61,20 @@ func (f *file) missing() bool {
 	return err != nil
 }
 
-func openBolt(path string, readOnly bool) (*bbolt.DB, error) {
-	db, err := bbolt.Open(path, 0o600, &bbolt.Options{
+// boltFile is a database and the file that it has open.
+type boltFile struct {
+	*bbolt.DB
+	raw *os.File
+}
+
+func openBolt(path string, readOnly bool) (db boltFile, err error) {
+	db.DB, err = bbolt.Open(path, 0o600, &bbolt.Options{
 		Timeout: 60 * time.Millisecond, ReadOnly: readOnly, NoStatistics: true,
 		// The list of free pages is rebuilt on opening, so no commit writes it.
 		NoFreelistSync: true, FreelistType: bbolt.FreelistMapType,
-		OpenFile: func(name string, flag int, mode fs.FileMode) (*os.File, error) {
-			return os.OpenFile(name, flag&^os.O_CREATE, mode)
+		OpenFile: func(name string, flag int, mode fs.FileMode) (raw *os.File, err error) {
+			db.raw, err = os.OpenFile(name, flag&^os.O_CREATE, mode)
+			return db.raw, err
 		},
 	})
 	var system *fs.PathError
@@ -141,7 +148,7 @@ func (f *file) open() (id identity, err error) {
 	if err != nil {
 		return id, err
 	}
-	if err = verifyPages(f.path); err == nil {
+	if err = verifyPages(db.raw); err == nil {
 		err = db.View(func(tx *bbolt.Tx) (err error) {
 			id, err = readIdentity(tx)
 			return err
@@ -162,8 +169,8 @@ func (f *file) open() (id identity, err error) {
 func (f *file) close() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	db := f.db
-	if f.db = nil; db == nil {
+	db := f.db.DB
+	if f.db.DB = nil; db == nil {
 		return nil
 	}
 	return db.Close()
@@ -172,7 +179,7 @@ func (f *file) close() error {
 // check makes sure that what is written now will be found by the next start.
 func (f *file) check() error {
 	info, err := os.Stat(f.path)
-	if err != nil || f.db == nil || !os.SameFile(info, f.info) || info.Size() < f.info.Size() {
+	if err != nil || f.db.DB == nil || !os.SameFile(info, f.info) || info.Size() < f.info.Size() {
 		return errReplaced
 	}
 	return nil
@@ -202,6 +209,10 @@ func (f *file) view(read func(*bbolt.Tx) error) error {
 // write commits a segment, unless the file has it already.
 func (f *file) write(seg *segment) error {
 	if err := f.check(); err != nil {
+		return err
+	}
+	// bbolt panics over a bad meta page while it holds locks that Close needs.
+	if _, err := latestMeta(f.db.raw); err != nil {
 		return err
 	}
 	if Failpoint != nil {

@@ -39,46 +39,49 @@ type pageWalk struct {
 	seen     []bool // by page id
 }
 
-// verifyPages reports whether the bbolt file at path is a well-formed tree.
-func verifyPages(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
+// latestMeta returns the meta page in force, if both are sound.
+func latestMeta(file *os.File) (latest []byte, err error) {
+	var pageSize int64
+	for id := range int64(2) {
+		meta := make([]byte, metaSize)
+		_, err := file.ReadAt(meta, id*pageSize+pageHeader)
+		sum := fnv.New64a()
+		sum.Write(meta[:metaChecksum])
+		if err != nil || sum.Sum64() != native.Uint64(meta[metaChecksum:]) {
+			return nil, fmt.Errorf("%w: meta page %d cannot be read or fails its checksum", errDamaged, id)
+		}
+		pageSize = int64(native.Uint32(meta[metaPageSize:]))
+		if latest == nil || native.Uint64(meta[metaTxID:]) > native.Uint64(latest[metaTxID:]) {
+			latest = meta
+		}
 	}
-	defer file.Close()
+	return latest, nil
+}
+
+// verifyPages reports whether a bbolt file is a well-formed tree.
+func verifyPages(file *os.File) error {
 	info, err := file.Stat()
 	if err != nil {
 		return err
 	}
-	if err := (&pageWalk{file: file}).verify(uint64(info.Size())); err != nil {
+	meta, err := latestMeta(file)
+	if err != nil {
+		return err
+	}
+	w := pageWalk{file: file, pageSize: uint64(native.Uint32(meta[metaPageSize:]))}
+	if err := w.verify(meta, uint64(info.Size())); err != nil {
 		return fmt.Errorf("%w: %w", errDamaged, err)
 	}
 	return nil
 }
 
-func (w *pageWalk) verify(fileSize uint64) error {
-	var latest []byte
-	for id := range uint64(2) {
-		meta := make([]byte, metaSize)
-		if _, err := w.file.ReadAt(meta, int64(id*w.pageSize+pageHeader)); err != nil {
-			return fmt.Errorf("meta page %d: %w", id, err)
-		}
-		sum := fnv.New64a()
-		sum.Write(meta[:metaChecksum])
-		if sum.Sum64() != native.Uint64(meta[metaChecksum:]) {
-			return fmt.Errorf("meta page %d fails its checksum", id)
-		}
-		w.pageSize = uint64(native.Uint32(meta[metaPageSize:]))
-		if latest == nil || native.Uint64(meta[metaTxID:]) > native.Uint64(latest[metaTxID:]) {
-			latest = meta
-		}
-	}
-	pages := native.Uint64(latest[metaPages:])
+func (w *pageWalk) verify(meta []byte, fileSize uint64) error {
+	pages := native.Uint64(meta[metaPages:])
 	if w.pageSize < pageHeader || pages > fileSize/w.pageSize {
 		return fmt.Errorf("it is cut short, at %d of %d bytes", fileSize, pages*w.pageSize)
 	}
 	w.seen = make([]bool, pages)
-	_, err := w.tree(native.Uint64(latest[metaRoot:]), &bucketWalk{root: true}, 0)
+	_, err := w.tree(native.Uint64(meta[metaRoot:]), &bucketWalk{root: true}, 0)
 	return err
 }
 
