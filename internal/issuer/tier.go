@@ -57,12 +57,12 @@ func newTier(b *budget.Budget, t Tier) *tier {
 	shares := t.PerIP != budget.Unlimited
 
 	if t.Every == 0 {
-		limits.keys = add("keys", budget.Unlimited, "keys", day, byAccount)
+		limits.keys = add("keys", budget.Unlimited, "", day, byAccount)
 	} else {
 		every := budget.RollingWindow(t.Every)
-		limits.keys = add("keys", budget.One, "keys", every, byAccount)
+		limits.keys = add("keys", budget.One, "", every, byAccount)
 		if shares {
-			limits.ipKeys = add("ip_keys", t.PerIP, "keys", every, budget.ByIP)
+			limits.ipKeys = add("ip_keys", t.PerIP, "", every, budget.ByIP)
 		}
 	}
 	// An unlimited key has no number of combos, so it is counted only as a key.
