@@ -109,12 +109,12 @@ func TestAKeyIsSpentToItsLastComboAndNoFurther(t *testing.T) {
 		r.spend(0, 0)
 		r.spend(60, 1)
 		r.always(429, rateLimited)
-		refused[*RateLimitedError](r, 41, 2)
+		_ = refused[*RateLimitedError](r, 41, 2)
 		if err := r.Spend(t.Context(), -1); err == nil {
 			t.Error("a negative spend passed")
 		}
 		r.spend(40, 2)
-		refused[*RateLimitedError](r, 1, 3)
+		_ = refused[*RateLimitedError](r, 1, 3)
 	})
 }
 
@@ -135,7 +135,7 @@ func TestAClockSetBackExtendsNothing(t *testing.T) {
 		r.skew = -24 * time.Hour
 		time.Sleep(30*time.Second - r.delay)
 		r.always(429, rateLimited)
-		refused[*RateLimitedError](r, 1, 2)
+		_ = refused[*RateLimitedError](r, 1, 2)
 	})
 }
 
@@ -185,7 +185,7 @@ func TestKeysThatDoNotAnswerThisRequestAreRejected(t *testing.T) {
 				t.Errorf("%s: %v", cause, err)
 			}
 			r.always(429, rateLimited)
-			refused[*RateLimitedError](r, 1, r.requests.Load()+1)
+			_ = refused[*RateLimitedError](r, 1, r.requests.Load()+1)
 		})
 	}
 }
@@ -218,8 +218,8 @@ func TestEachRefusalHasItsOwnTypeAndAPrintableSentence(t *testing.T) {
 func TestAnImpossibleSpendNeedsNoSecondRoundTrip(t *testing.T) {
 	withRig(t, Config{}, func(_ *testing.T, r *rig) {
 		r.always(400, exceeded)
-		refused[*ExceedsKeyError](r, 500, 1)
-		refused[*ExceedsKeyError](r, 101, 1)
+		_ = refused[*ExceedsKeyError](r, 500, 1)
+		_ = refused[*ExceedsKeyError](r, 101, 1)
 		r.answer = nil
 		r.spend(100, 2)
 		time.Sleep(maxCombosLife)
