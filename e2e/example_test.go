@@ -71,6 +71,10 @@ func TestTheExampleGuardsARealPoolAndBee(t *testing.T) {
 		g.Get(fmt.Sprintf(spelling, "available")).Want(t, 403)
 		g.Post(fmt.Sprintf(spelling, "check"), "").Want(t, 403)
 	}
+	for _, listing := range []string{harness.BuyPath, harness.BuyPath + "%0A", "/api/v1/stamps%2F?global=true"} {
+		g.Get(listing).Want(t, 403)
+	}
+	g.Get(harness.BuyPath+harness.BatchID).Want(t, 404, "message", "Not Found") // from the pool
 }
 
 func TestTheExampleNeverPricesARealPoolByTheStandInBee(t *testing.T) {
@@ -107,7 +111,7 @@ func TestAnEmptyVariableStopsTheExample(t *testing.T) {
 
 func TestTheExampleReadsTheSameAsEditorsSaveIt(t *testing.T) {
 	t.Parallel()
-	g := startExample(t, "\uFEFF"+strings.NewReplacer("\n", "\r\n", "\t", "    ").Replace(exampleFile(t)))
+	g := startExample(t, "\uFEFF"+strings.NewReplacer("\n", " \r\n", "\t", "    ").Replace(exampleFile(t)))
 	wantRoom(t, 3, acquiring(g.Caddy, "", "small"))
 	wantRoom(t, 2, acquiring(g.Caddy, appOrigin, "large"))
 }

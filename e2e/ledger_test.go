@@ -82,6 +82,29 @@ func TestADamagedLedgerClosesSpendingAndIsLeftAlone(t *testing.T) {
 	}
 }
 
+func TestALedgerThatIsSwappedInUseClosesSpending(t *testing.T) {
+	t.Parallel()
+	for name, swap := range map[string]func(path string, older []byte) error{
+		"emptied":     func(path string, _ []byte) error { return os.Truncate(path, 0) },
+		"deleted":     func(path string, _ []byte) error { return os.Remove(path) },
+		"overwritten": func(path string, older []byte) error { return os.WriteFile(path, older, 0o600) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, pool := servePool(t, "allowance unlisted 5")
+			older := c.Admin("GET", "/budget/backup", "").Want(t, 200).Body
+			for range 2 {
+				c.Acquire("", "small").Want(t, 200)
+			}
+			if err := swap(c.LedgerPath(), []byte(older)); err != nil {
+				t.Fatal(err)
+			}
+			wantClosed(t, c)
+			wantDelivered(t, pool, 2)
+			c.WaitLog(`"error"`, c.LedgerPath())
+		})
+	}
+}
+
 func TestALockedLedgerClosesSpendingUntilItIsFree(t *testing.T) {
 	t.Parallel()
 	first, pool := servePool(t, "allowance unlisted 3")

@@ -149,6 +149,15 @@ func TestAFailedDialMayBeRetriedButADeliveryMayNot(t *testing.T) {
 	wantUse(t, c, "ceiling", 4)
 }
 
+func TestAFallbackWithTheSameBudgetIsCharged(t *testing.T) {
+	t.Parallel()
+	pool := harness.NewPool(t)
+	const guard = "budget pool {\napi swarm_pool\nceiling 3\n}\nreverse_proxy "
+	c := harness.Start(t, harness.Site(guard+harness.Addr(t)+"\nhandle_errors {\n"+guard+pool.Addr+"\n}"))
+	wantRoom(t, 3, acquiring(c, "", "small"))
+	wantDelivered(t, pool, 3)
+}
+
 func TestABodylessRequestIsNeverReplayed(t *testing.T) {
 	t.Parallel()
 	for _, test := range []struct{ name, method, lines, proxy string }{

@@ -35,6 +35,7 @@ func TestRecipeForSwarmConnectsSettings(t *testing.T) {
 	wantRoom(t, 2, func() harness.Response { return c.Post(harness.BuyPath, "{}") }).Want(t, 429, "detail.limit", "caller")
 	wantRoom(t, 4, buy)
 	c.Get("/api/v1/pool/available").Want(t, 403)
+	c.Get(harness.BuyPath).Want(t, 403)
 	c.Kill()
 
 	defaults := harness.Start(t, config, beeURL)
