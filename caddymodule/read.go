@@ -140,6 +140,17 @@ func (c *call) holdBody() ([]byte, error) {
 	return nil, unreadable(http.StatusBadRequest, errors.New("the body broke off before it had all arrived"))
 }
 
+// abandonBody makes an HTTP/1 server answer without waiting for the rest of the
+// body, and then close so gently that a caller who is still sending gets the
+// answer. Only a MaxBytesReader on the server's own writer can ask for that.
+func abandonBody(w http.ResponseWriter) {
+	if wrapper, ok := w.(interface{ Unwrap() http.ResponseWriter }); ok {
+		abandonBody(wrapper.Unwrap())
+		return
+	}
+	_, _ = io.ReadAll(http.MaxBytesReader(w, io.NopCloser(strings.NewReader(" ")), 0))
+}
+
 func errTooLarge(limit int64) error {
 	return unreadable(http.StatusRequestEntityTooLarge, fmt.Errorf("the body is larger than %s", humanize.IBytes(uint64(limit))))
 }

@@ -191,8 +191,8 @@ func (c *call) fillIn(message string, facts *refusal.Case) string {
 // answer writes a refusal in the form that the caller reads best.
 func (c *call) answer(w http.ResponseWriter, why *refusal.Refusal) error {
 	body, contentType := why.Render(refusal.Negotiate(c.r.Header["Accept"], c.gate.form))
-	if (why.Status == http.StatusRequestEntityTooLarge || why.Status == http.StatusRequestTimeout) && c.r.ProtoMajor == 1 {
-		w.Header().Set("Connection", "close") // or the server waits for the rest before it answers
+	if why.Status == http.StatusRequestEntityTooLarge || why.Status == http.StatusRequestTimeout {
+		abandonBody(w)
 	}
 	return c.write(w, why.Status, contentType, body)
 }

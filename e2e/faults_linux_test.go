@@ -139,6 +139,9 @@ func TestOversizedBodiesAreRefusedInBoundedMemory(t *testing.T) {
 	c, pool := servePool(t, "")
 	before := peakMemory(t, c)
 	wantUnreadable(t, startUpload(t, c, "Content-Length: 10000000000"), 413) // before any of it is sent
+	for range 30 {
+		c.Post(harness.AcquirePath, strings.Repeat(" ", 8<<20)).Want(t, 413) // while it is still being sent
+	}
 	for range 10 {
 		var uploads []net.Conn
 		for range 8 {
