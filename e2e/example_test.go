@@ -143,7 +143,7 @@ func TestTheREADMEsCurlEndsInTheReadableRefusal(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		wantWords(t, string(out), "made-up stamp", "DAILY_STAMP_ALLOWANCE_EXHAUSTED", "00:00 UTC")
+		wantWords(t, string(out), "made-up stamp", "3 free small stamps", "00:00 UTC")
 		return
 	}
 	t.Error("the README has no curl that acquires a stamp")

@@ -35,9 +35,10 @@ func TestTextFromCallersStaysText(t *testing.T) {
 				r := c.Post("/", string(body), header, "Accept: "+accept)
 				wantNoWords(t, fmt.Sprint(r.Header, r.Body), secret)
 				wantHeaderValue(t, r, "Set-Cookie")
-				if accept == "text/html" {
+				switch accept {
+				case "text/html":
 					wantNoWords(t, r.Body, "<script")
-				} else if accept == "text/plain" {
+				case "text/plain":
 					wantHeaderValue(t, r, "X-Content-Type-Options", "nosniff")
 				}
 			}

@@ -101,13 +101,6 @@ func wantUse(t *testing.T, c *harness.Caddy, counter string, want any, headers .
 	}
 }
 
-func awaitUse(t *testing.T, c *harness.Caddy, counter string, want any, headers ...string) {
-	t.Helper()
-	harness.Eventually(t, fmt.Sprintf("%s has used %v", counter, want), func() bool {
-		return leftOf(t, c, counter, headers...).Used.String() == fmt.Sprint(want)
-	})
-}
-
 // wantRoom checks that exactly want more calls succeed, and returns the refusal that follows.
 func wantRoom(t *testing.T, want int, call func() harness.Response) harness.Response {
 	t.Helper()

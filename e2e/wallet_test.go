@@ -155,10 +155,10 @@ func TestWithoutAPriceSpendingIsClosed(t *testing.T) {
 			bee.OnLookup(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
 		},
 		"failing": func(bee *harness.Bee) {
-			bee.OnLookup(func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "failing", 500) })
+			bee.OnLookup(func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "failing", http.StatusInternalServerError) })
 		},
 		"garbled": func(bee *harness.Bee) {
-			bee.OnLookup(func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "<html>", 200) })
+			bee.OnLookup(func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "<html>", http.StatusOK) })
 		},
 		"frozen": func(bee *harness.Bee) {
 			bee.OnLookup(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
