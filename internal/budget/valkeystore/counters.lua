@@ -1,0 +1,225 @@
+#!lua
+-- The first half of the script: its input, its clock and its counters.
+
+local STATE, LAST, OWNERS, HISTORY, SHELVES = KEYS[1], KEYS[2], KEYS[3], KEYS[4], {KEYS[5], KEYS[6]}
+local SECOND = 1e6
+local call, pack, unpack_ = redis.call, struct.pack, struct.unpack
+
+local input, position = ARGV[1], 1
+local function advance(...)
+  position = select(-1, ...)
+  return ...
+end
+local function read(format) return advance(unpack_(format, input, position)) end
+
+-- Lua's numbers lose integers above 2^53, so an amount is a low and a high half.
+-- Their weighted sum may be rounded, but its sign is always right.
+local HALF, TOP = 2^32, 2^31 - 1
+local function sign(low, high) return high * HALF + low end
+local function saturated(low, high) return sign(low - (HALF - 2), high - TOP) >= 0 end
+local function plus(low, high, addLow, addHigh)
+  if saturated(low, high) or saturated(low + addLow, high + addHigh) then return HALF - 2, TOP end
+  low, high = low + addLow, high + addHigh
+  if sign(low, high) < 0 then return 0, 0 end
+  return low % HALF, high + math.floor(low / HALF)
+end
+
+local seq, mayCreate, givenTime, seenWall, seenRunning, least, most, keepFor = read('<dBdddddd')
+
+-- Fields of the state hash, and those that this call changes.
+local state, changed = {}, {}
+do
+  local fields = call('HGETALL', STATE)
+  for i = 1, #fields, 2 do state[fields[i]] = fields[i + 1] end
+end
+local created = not state.clock
+if created and mayCreate == 0 then return {'empty'} end
+local function set(field, value)
+  if state[field] ~= value then state[field], changed[field] = value, true end
+end
+
+-- The serial orders calls. The running time moves by the wall clock, but no less
+-- than has certainly passed and no more than the gateway's own clock allows.
+local CLOCK = '<ddddddddd'
+local time = call('TIME')
+time = time[1] * SECOND + time[2]
+local wall = givenTime > 0 and givenTime or time
+local serial, lastWall, running, behind, setBackAt, suspectFrom, suspectTo, suspectAfter, suspectShift =
+  unpack_(CLOCK, state.clock or pack(CLOCK, 0, wall, 0, 0, 0, 0, 0, 0, 0))
+serial = math.max(serial + 1, time)
+do
+  local passed = math.max(0, math.min(wall - lastWall, most - running))
+  if lastWall == seenWall and running == seenRunning then passed = math.max(passed, least - running) end
+  running = running + passed
+  local step = wall - lastWall - passed
+  if step < -SECOND then
+    if behind == 0 then suspectTo, suspectFrom = 0, serial end
+    behind, setBackAt = behind - step, serial
+  elseif step > SECOND and behind > 0 and seenWall > 0 then
+    -- What was dated while the clock ran behind now counts until it fades.
+    behind = math.max(0, behind - step)
+    if behind <= SECOND then behind = 0 end
+    suspectTo, suspectAfter, suspectShift = serial, wall - step, wall - running
+  end
+end
+local clock = pack(CLOCK, serial, wall, running, behind, setBackAt, suspectFrom, suspectTo, suspectAfter, suspectShift)
+
+-- Go dates each table's charges for the time that it expects. A rolling window's
+-- spans repeat; for another span of the calendar, Go must be asked again.
+local tables, stale = {}, false
+for i = 1, read('<I4') do
+  local key, field, refused, window, from, to, expires, length, life = read('<I4I4c0I4c0I4ddddd')
+  if length > 0 then
+    expires = expires + math.floor((wall - from) / (to - from)) * (to - from)
+  elseif life > 0 and (wall < from or wall >= to) then
+    stale = true
+  end
+  tables[i] = {
+    counters = KEYS[key], live = KEYS[key + 1], fading = KEYS[key + 2], field = field, refused = refused,
+    window = window, expires = expires, fades = running + life, grantExpires = length > 0 and wall + length or expires,
+  }
+end
+
+-- A counter is its key in plain text, and then its slots. A slot is named by the
+-- expiry that it was first given, and by the serial of the call that made it.
+local SLOT, SLOT_SIZE = '<dddddI4I4i4I4i4', 60
+
+local function extent(c)
+  local expires, fades = 0, 0
+  for _, s in ipairs(c.slots) do
+    if s.expires > expires then expires = s.expires end
+    if s.fades > fades then fades = s.fades end
+  end
+  return expires, fades
+end
+
+-- touch notes that slots from the i-th on are no longer as they are stored.
+local function touch(c, i) c.intact, c.dirty, c.low = math.min(c.intact, i - 1), true, nil end
+
+local function remove(c, i)
+  table.remove(c.slots, i)
+  touch(c, i)
+end
+
+local function load(t, key, revealed)
+  local c = {table = t, key = key, revealed = revealed, slots = {}, stored = call('HGET', t.counters, key), intact = 0, expires = 0, fades = 0}
+  if not c.stored then return c end
+  c.storedRevealed, c.start = unpack_('<I4c0', c.stored)
+  c.intact = (#c.stored + 1 - c.start) / SLOT_SIZE
+  for i = 1, c.intact do
+    local born, name, expires, fades, member, window, low, high, heldLow, heldHigh = unpack_(SLOT, c.stored, c.start + (i - 1) * SLOT_SIZE)
+    c.slots[i] = {born = born, name = name, expires = expires, fades = fades, member = member, window = window,
+      low = low, high = high, heldLow = heldLow, heldHigh = heldHigh}
+  end
+  c.expires, c.fades = extent(c)
+  for i = #c.slots, 1, -1 do
+    local s = c.slots[i]
+    if s.fades <= running then
+      remove(c, i)
+    elseif s.born >= suspectFrom and s.born < suspectTo and s.expires > suspectAfter and s.expires < s.fades + suspectShift then
+      s.expires = s.fades + suspectShift
+      touch(c, i)
+    end
+  end
+  return c
+end
+
+local function encode(c)
+  if not c.dirty then return c.stored or '' end
+  if #c.slots == 0 then return '' end
+  local parts = {pack('<I4c0', #c.revealed, c.revealed), c.intact > 0 and c.stored:sub(c.start, c.start + c.intact * SLOT_SIZE - 1) or ''}
+  for i = c.intact + 1, #c.slots do
+    local s = c.slots[i]
+    parts[#parts + 1] = pack(SLOT, s.born, s.name, s.expires, s.fades, s.member, s.window, s.low, s.high, s.heldLow, s.heldHigh)
+  end
+  return table.concat(parts)
+end
+
+local function save(c, value)
+  local t = c.table
+  if value == '' then
+    call('HDEL', t.counters, c.key)
+    call('ZREM', t.live, c.key)
+    call('ZREM', t.fading, c.key)
+    return
+  end
+  call('HSET', t.counters, c.key, value)
+  local expires, fades = extent(c)
+  if expires ~= c.expires then call('ZADD', t.live, expires, c.key) end
+  if fades ~= c.fades then
+    call('ZADD', t.fading, fades, c.key)
+    t.renew = true
+  end
+end
+
+-- Each keyed table's overflow counter comes before its others.
+local counters = {}
+for i = 1, read('<I4') do
+  local t, overflow, key, revealed = read('<I4BI4c0I4c0')
+  counters[i] = load(tables[t], key, revealed)
+  if overflow == 1 then tables[t].overflow = counters[i] end
+end
+
+-- net returns the use that counts, less the grants.
+local function net(c)
+  if not c.low then
+    c.low, c.high = 0, 0
+    for _, s in ipairs(c.slots) do
+      if wall < s.expires then c.low, c.high = c.low + s.low, c.high + s.high end
+    end
+  end
+  return c.low, c.high
+end
+
+local function isLive(c) return c.claimed or extent(c) > wall end
+
+-- counterFor returns c, or the overflow counter if there is no place for c.
+local function counterFor(c, maxKeys)
+  local t = c.table
+  if maxKeys == 0 or isLive(c) then return c end
+  if not t.keys then
+    t.keys = call('ZCOUNT', t.live, wall + 1, '+inf')
+    for _, other in ipairs(counters) do
+      if other.table == t and other.expires > wall then t.keys = t.keys - 1 end
+      if other.table == t and other ~= t.overflow and isLive(other) then t.keys = t.keys + 1 end
+    end
+  end
+  return t.keys < maxKeys and c or t.overflow
+end
+
+local function claim(c)
+  local t = c.table
+  if t.keys and c ~= t.overflow and not isLive(c) then t.keys = t.keys + 1 end
+  c.claimed = true
+end
+
+-- find returns the slot that took the charges with that name at that serial.
+local function find(c, name, madeAt)
+  for i = #c.slots, 1, -1 do
+    local s = c.slots[i]
+    if s.name == name and s.born <= madeAt and s.member == 0 and s.high >= 0 then return s, i end
+  end
+end
+
+local function append(c, like, member, low, high)
+  local s = {born = serial, name = like.name or like.expires, expires = like.expires, fades = like.fades, member = member,
+    window = like.window, low = low, high = high, heldLow = 0, heldHigh = 0}
+  c.slots[#c.slots + 1] = s
+  touch(c, #c.slots)
+  -- The state lists the tables, each with the window of its slots if they have just one.
+  local t, window = c.table, tostring(like.window)
+  set(t.field, (state[t.field] or window) == window and window or 'mixed')
+  return s
+end
+
+-- book adds use that is dated like another slot, or like a table's charges.
+local function book(c, like, low, high)
+  local s, i = find(c, like.name or like.expires, serial)
+  -- A slot from before the clock was set could end sooner than this use must.
+  if not s or s.expires ~= like.expires or s.born < setBackAt or s.fades < math.min(like.fades, running + like.expires - wall) then
+    return append(c, like, 0, low, high)
+  end
+  s.low, s.high = plus(s.low, s.high, low, high)
+  touch(c, i)
+  return s
+end

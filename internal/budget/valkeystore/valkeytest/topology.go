@@ -1,0 +1,67 @@
+//go:build unix
+
+package valkeytest
+
+import (
+	"fmt"
+	"net"
+	"strconv"
+
+	"github.com/caddy-budget/caddy-budget/e2e/harness"
+)
+
+// Cluster starts three primaries that share all slots.
+func Cluster(t harness.T) []*Server {
+	t.Helper()
+	const slots = 16384
+	nodes := make([]*Server, 3)
+	for i := range nodes {
+		nodes[i] = Start(t, "cluster-enabled yes", "cluster-require-full-coverage no")
+		nodes[i].Do("CLUSTER", "ADDSLOTSRANGE", strconv.Itoa(i*slots/3), strconv.Itoa((i+1)*slots/3-1))
+		nodes[i].Do("CLUSTER", "SET-CONFIG-EPOCH", strconv.Itoa(i+1))
+		for _, other := range nodes[:i] {
+			host, port, _ := net.SplitHostPort(other.Addr)
+			nodes[i].Do("CLUSTER", "MEET", host, port)
+		}
+	}
+	for _, node := range nodes {
+		node.Await(fmt.Sprint("cluster_slots_ok:", slots), "CLUSTER", "INFO")
+		node.Await("cluster_state:ok", "CLUSTER", "INFO")
+	}
+	return nodes
+}
+
+// MasterSet is the name under which a Replicated's Sentinel knows its servers.
+const MasterSet = "budget"
+
+// Replicated is a primary and its replica, watched by a Sentinel.
+type Replicated struct {
+	Primary, Replica, Sentinel *Server
+}
+
+// Replicate starts a Replicated, and returns once it could fail over.
+func Replicate(t harness.T) Replicated {
+	t.Helper()
+	r := Replicated{Primary: Start(t)}
+	host, port, _ := net.SplitHostPort(r.Primary.Addr)
+	r.Replica = Start(t, "replicaof "+host+" "+port)
+	r.Replica.Await("master_link_status:up", "INFO", "replication")
+	r.Sentinel = create(t, Redis, []string{
+		fmt.Sprintf("sentinel monitor %s %s %s 1", MasterSet, host, port),
+		fmt.Sprintf("sentinel down-after-milliseconds %s 3000", MasterSet),
+		fmt.Sprintf("sentinel failover-timeout %s 5000", MasterSet),
+	}, "--sentinel")
+	r.Sentinel.Start()
+	r.Sentinel.Await("master-link-status:ok", "SENTINEL", "REPLICAS", MasterSet)
+	return r
+}
+
+// URL returns the Sentinel's address as a store's URL.
+func (r Replicated) URL() string { return r.Sentinel.URL() + "?master_set=" + MasterSet }
+
+// CatchUp waits until the replica has all that the primary has now.
+func (r Replicated) CatchUp() {
+	mark := fmt.Sprint(r.Primary.Do("TIME"))
+	r.Primary.Do("SET", "caught-up", mark, "EX", "600")
+	r.Replica.Await(mark, "GET", "caught-up")
+}
