@@ -25,14 +25,15 @@ func operatorTable(c *harness.Caddy, args ...string) string {
 	return strings.Join(strings.Fields(c.MustRun(append([]string{"budget"}, args...)...)), " ")
 }
 
-// operatorStory is what each record says about one shared limit.
+// operatorStory is what each record says about the pool's ceiling.
 type operatorStory struct {
 	usage, journal, history, metric float64
 	refused                         int
 	outcomes                        map[string]int
 }
 
-func operatorRead(t *testing.T, c *harness.Caddy, name, limit string) operatorStory {
+func operatorRead(t *testing.T, c *harness.Caddy) operatorStory {
+	const name, limit = "pool", "ceiling"
 	t.Helper()
 	s := operatorStory{outcomes: map[string]int{}, metric: c.Metrics().Sum("caddy_budget_spent_total", "budget="+name, "limit="+limit)}
 	type line struct {
@@ -91,7 +92,7 @@ func TestEveryRecordTellsTheSameStoryAfterAKill(t *testing.T) {
 	c.Crash()
 	inFlight()
 	for range 2 { // recovery must book the lost request only once
-		story := operatorRead(t, c, "pool", "ceiling")
+		story := operatorRead(t, c)
 		story.want(t, float64(len(pool.Spends())))
 		if want := map[string]int{"kept": 5, "refunded": 1, "uncertain": 1}; story.usage != 6 || story.refused != 3 || !maps.Equal(story.outcomes, want) {
 			t.Errorf("want 6 used, 3 refused and %v, got %+v", want, story)
@@ -126,7 +127,7 @@ func TestRecordsAgreeAfterAKillUnderLoad(t *testing.T) {
 		c.Kill()
 	})
 	c.Start()
-	story := operatorRead(t, c, "pool", "ceiling")
+	story := operatorRead(t, c)
 	story.want(t, max(story.usage, float64(pool.Deliveries())))
 }
 
@@ -158,7 +159,7 @@ func TestGrantResetAndPauseActAtOnceAndSurviveAKill(t *testing.T) {
 		then()
 		c.Acquire(appOrigin, "medium").Want(t, 200)
 	}
-	story := operatorRead(t, c, "pool", "ceiling")
+	story := operatorRead(t, c)
 	story.want(t, 26)
 	if want := map[string]int{"kept": 26, "grant": 2, "reset": 2, "pause": 2, "resume": 2}; !maps.Equal(story.outcomes, want) {
 		t.Errorf("the journal has %v, want %v", story.outcomes, want)
@@ -184,7 +185,7 @@ func TestABackupTakenUnderLoadRestores(t *testing.T) {
 	c.Stop()
 	docsRun(t, c, harness.BlockUnder(t, "docs/operations.md", "sh", "Restore"), "LEDGER="+c.LedgerPath())
 	c.Start()
-	story := operatorRead(t, c, "pool", "ceiling")
+	story := operatorRead(t, c)
 	if story.want(t, max(story.usage, float64(before))); story.outcomes["kept"] > pool.Deliveries() {
 		t.Errorf("%d were delivered, but the copy has %+v", pool.Deliveries(), story)
 	}
@@ -224,7 +225,7 @@ func TestAdminRoutesBelongToTheRunningConfigAfterAFailedReload(t *testing.T) {
 		operatorJSON(c, "limits").Want(t, 200, "budgets.0.budget", "pool", "budgets.1", "", "limits.1.amount", "2")
 		c.Admin("POST", "/budget/grant", `{"budget": "pool", "limit": "ceiling", "amount": 1}`).Want(t, 200, "remaining", "1")
 		wantRoom(t, 1, acquiring(c, appOrigin, "small"))
-		operatorRead(t, c, "pool", "ceiling").want(t, float64(3+i))
+		operatorRead(t, c).want(t, float64(3+i))
 	}
 	c.Reload(guardedPool(pool, "ceiling 50"))
 	c.Admin("GET", "/budget/usage?limit=ceiling", "").Want(t, 200, "counters.0.allowance", "52", "counters.0.used", "4")
