@@ -24,10 +24,17 @@ type storeOpener struct {
 	open func() (budget.Store, error)
 }
 
-// storeKinds checks the location of each kind of store, with its placeholders
-// replaced, and without touching the store.
+// storeKinds replaces the placeholders in the location of each kind of store,
+// and checks it without touching the store.
 var storeKinds = map[string]func(location string) (storeOpener, error){
-	"bolt": boltOpener,
+	"bolt": func(location string) (storeOpener, error) {
+		path, err := caddy.NewReplacer().ReplaceOrErr(location, true, true)
+		if err != nil {
+			return storeOpener{}, fmt.Errorf("store bolt: %w", err)
+		}
+		return boltOpener(path)
+	},
+	"valkey": valkeyOpener,
 }
 
 func checkStoreKind(kind string) error {
@@ -45,14 +52,12 @@ func storeFor(config map[string]string) (storeOpener, error) {
 		if err := checkStoreKind(kind); err != nil {
 			return storeOpener{}, err
 		}
-		location, err := caddy.NewReplacer().ReplaceOrErr(location, true, true)
-		if err != nil {
-			return storeOpener{}, fmt.Errorf("store %s: %w", kind, err)
-		}
 		return storeKinds[kind](location)
 	}
-	return boltOpener(filepath.Join(caddy.AppDataDir(), "budget", "ledger.db"))
+	return boltOpener(defaultLedgerPath())
 }
+
+func defaultLedgerPath() string { return filepath.Join(caddy.AppDataDir(), "budget", "ledger.db") }
 
 func boltOpener(path string) (storeOpener, error) {
 	if strings.TrimSpace(path) == "" {

@@ -263,7 +263,7 @@ func (c *call) arguments(header packer, wall budget.Micros) (keys, args []string
 		keys = append(keys, owner)
 		p.count(len(keys))
 	}
-	p.number(int64(c.lane.store.journalCap))
+	p.number(int64(c.lane.store.options.journalCap))
 	return keys, []string{valkey.BinaryString(header), string(c.steps), c.describedBody()}
 }
 

@@ -211,10 +211,17 @@ end
 local tidy, horizon, cap = false, 0, read('<d')
 steps[12] = function() tidy, horizon = true, read('<d') end
 
--- adopt: add a slot from another ledger.
+-- adopt: replace the slots that came from another ledger.
 steps[13] = function()
-  local c, expires, life, member, window, low, high = read('<I4dddI4I4i4')
-  append(counters[c], {expires = expires, fades = running + life, window = window}, member, low, high)
+  local c, name, window, count = read('<I4dI4I4')
+  c = counters[c]
+  for i = #c.slots, 1, -1 do
+    if c.slots[i].name == name then remove(c, i) end
+  end
+  for _ = 1, count do
+    local expires, life, member, low, high = read('<dddI4i4')
+    append(c, {name = name, expires = expires, fades = running + life, window = window}, member, low, high)
+  end
 end
 
 input, position = ARGV[2], 1

@@ -21,8 +21,12 @@ type settings struct {
 
 func (s *Store) retain() budget.Micros { return s.settings.Load().retain }
 
-// Configure implements budget.Store. What takes longer than Patience, such as
-// carrying very many counters into another window, goes on in the background.
+// configureWait is how long Configure waits. Requests may be waiting for it, and
+// then for budget.Patience, and must have an answer within two seconds.
+const configureWait = 250 * time.Millisecond
+
+// Configure implements budget.Store. What takes long, such as carrying very
+// many counters into another window, goes on in the background.
 func (s *Store) Configure(limits []*budget.Limit, retain time.Duration) {
 	for _, l := range *s.lanes.Load() {
 		l.mu.Lock()
@@ -42,7 +46,7 @@ func (s *Store) Configure(limits []*budget.Limit, retain time.Duration) {
 	}
 	select {
 	case <-wanted.tried:
-	case <-time.After(budget.Patience):
+	case <-time.After(s.options.configureWait):
 	}
 }
 
@@ -72,6 +76,9 @@ func (s *Store) keepConfigured() {
 
 // apply carries use into windows that have changed, and warns of orphans.
 func (s *Store) apply(ctx context.Context, limits []*budget.Limit) error {
+	if err := s.importSnapshot(); err != nil {
+		return err
+	}
 	lanes, err := s.lanesOf(ctx, "")
 	if err != nil {
 		return err

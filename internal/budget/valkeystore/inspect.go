@@ -84,7 +84,10 @@ func (s *Store) inspect(ctx context.Context) error {
 	s.inspecting.Lock()
 	defer s.inspecting.Unlock()
 	defer s.triedOnce.Do(func() { close(s.tried) })
-	err := s.connect()
+	err := s.readImport()
+	if err == nil {
+		err = s.connect()
+	}
 	if err == nil {
 		err = s.checkServers(ctx)
 	}
@@ -226,12 +229,14 @@ func (s *Store) readLedger(ctx context.Context) error {
 		before = *seen
 	}
 	secret, created := before[fieldSecret], ""
-	if secret == "" {
+	if snapshot := s.snapshot.Load(); secret == "" && snapshot != nil {
+		secret = string(snapshot.Secret)
+	} else if secret == "" {
 		random := make([]byte, budget.SecretSize)
 		rand.Read(random)
 		secret = string(random)
 	}
-	if s.lendClock {
+	if s.options.lendClock {
 		created = formatTime(s.clock().Wall)
 	}
 	fields, err := ledgerScript.Exec(ctx, s.client, []string{s.ledgerKey()}, []string{strconv.Itoa(format), secret, created}).AsStrMap()
@@ -244,7 +249,7 @@ func (s *Store) readLedger(ctx context.Context) error {
 	switch {
 	case before != nil && fields[fieldCreated] != before[fieldCreated]:
 		s.log().Error("the server has come back empty, so budgets have been refilled; restore it from a backup, or pause them", zap.String("prefix", s.config.prefix))
-	case fields["new"] != "":
+	case fields["new"] != "" && s.imported.Load():
 		s.log().Warn("created a new, empty ledger; if there was one before, every budget has just been refilled", zap.String("prefix", s.config.prefix))
 	}
 	s.ledger.Store(&fields)

@@ -139,7 +139,7 @@ func (l *lane) nowLocked(local budget.Instant) budget.Instant {
 	c := &l.contact
 	passed := local.Running - c.sent
 	now := budget.Instant{Wall: c.clock.Wall + passed, Running: c.clock.Running + passed}
-	if c.clock.serial == 0 || l.store.lendClock {
+	if c.clock.serial == 0 || l.store.options.lendClock {
 		now.Wall = local.Wall
 	}
 	return now
@@ -345,7 +345,7 @@ func (l *lane) header(local budget.Instant, mayCreate bool) (packer, budget.Micr
 	defer l.mu.Unlock()
 	c, now := &l.contact, l.nowLocked(local)
 	var given, least, most budget.Micros
-	if l.store.lendClock {
+	if l.store.options.lendClock {
 		given = local.Wall
 	}
 	if c.clock.serial != 0 {
@@ -377,7 +377,7 @@ func (l *lane) failed(cause error) {
 func (l *lane) answered(r *reply, sent budget.Instant) {
 	s := l.store
 	received := s.clock().Running
-	if s.lendClock {
+	if s.options.lendClock {
 		received = sent.Running
 	}
 	l.mu.Lock()

@@ -17,6 +17,9 @@ func (s *Store) Reserve(_ context.Context, r *budget.Request) (budget.Reservatio
 	if err != nil {
 		return nil, err
 	}
+	if !s.imported.Load() {
+		return nil, errImporting
+	}
 	for range 3 {
 		l.mu.Lock()
 		if refused, err := l.refuseLocked(r); refused {

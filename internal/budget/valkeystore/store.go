@@ -8,6 +8,7 @@
 package valkeystore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,20 +36,27 @@ type Options struct {
 	Clock budget.Clock
 	// Log returns the logger that is current. The default discards.
 	Log func() *zap.Logger
+	// Import, if set, reads a ledger whose live use this one takes over, once.
+	// Nothing is admitted until that is done.
+	Import func() (*budget.Snapshot, error)
 
-	// lendClock has the server use Clock's time in place of its own, for tests.
-	lendClock  bool
-	journalCap int
+	// These are for tests. With lendClock, the server uses Clock's time in place of its own.
+	lendClock     bool
+	journalCap    int
+	configureWait time.Duration
 }
 
 // Store is a budget.Store on a server that other gateways may share.
 type Store struct {
-	config     Config
-	clock      budget.Clock
-	log        func() *zap.Logger
-	lendClock  bool
-	journalCap int
-	troubles   troubles
+	config   Config
+	options  Options
+	clock    budget.Clock
+	log      func() *zap.Logger
+	troubles troubles
+
+	// snapshot is what Options.Import returned, until imported is set.
+	snapshot atomic.Pointer[budget.Snapshot]
+	imported atomic.Bool
 
 	ctx     context.Context // ends when the store closes
 	cancel  context.CancelFunc
@@ -80,15 +88,15 @@ func Open(config Config, options Options) *Store {
 	if options.Log == nil {
 		options.Log = zap.NewNop
 	}
-	if options.journalCap == 0 {
-		options.journalCap = budget.JournalCap
-	}
+	options.journalCap = cmp.Or(options.journalCap, budget.JournalCap)
+	options.configureWait = cmp.Or(options.configureWait, configureWait)
 	s := &Store{
-		config: config, clock: options.Clock, lendClock: options.lendClock, journalCap: options.journalCap,
+		config: config, options: options, clock: options.Clock,
 		log:   func() *zap.Logger { return options.Log().With(zap.Stringer("server", config)) },
 		tried: make(chan struct{}), configured: make(chan struct{}, 1),
 	}
 	s.troubles.log = s.log
+	s.imported.Store(options.Import == nil)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.settings.Store(&settings{retain: budget.Micros(budget.DefaultRetain.Microseconds())})
 	s.lanes.Store(&map[string]*lane{})

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/e2e/harness"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/budget/storetest"
 	"github.com/caddy-budget/caddy-budget/internal/budget/valkeystore/valkeytest"
@@ -18,7 +19,7 @@ func runSuite(t *testing.T, url string) {
 	storetest.Run(t, func(t *testing.T) storetest.Open {
 		config := parse(t, url+"?prefix="+rand.Text())
 		return func(clock budget.Clock, log func() *zap.Logger) (budget.Store, error) {
-			return Open(config, Options{Clock: clock, Log: log, lendClock: true}), nil
+			return Open(config, Options{Clock: clock, Log: log, lendClock: true, configureWait: harness.Patience}), nil
 		}
 	})
 }
