@@ -1,0 +1,49 @@
+package strictjson
+
+import (
+	"encoding/json"
+	"reflect"
+	"strings"
+	"testing"
+)
+
+func TestABodyThatParsersReadDifferentlyIsRefusedWithItsCause(t *testing.T) {
+	for body, cause := range map[string]string{
+		"": "empty", `{"a":1,"\u0061":2}`: `duplicate key "a"`, `{"x":[{"a":1,"a":1}]}`: "duplicate key", `{}{}`: "goes on after",
+		`{"a":`: "ends in the middle", `{"a":1,}`: "not valid JSON", `{"a":NaN}`: "not valid JSON", `{"a":"\ud800"}`: "not valid JSON",
+		"{\"a\":\"\xff\"}": "not UTF-8", "{\x00}\x00": "not UTF-8", "\x1f\x8b\x08": "not UTF-8", `[1]`: "must be a JSON object",
+		`{"a":` + strings.Repeat("[", 20_000): "depth",
+	} {
+		if err := ParseObject([]byte(body), func([]byte, Value) {}); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("%.30q gave %v, want %q", body, err, cause)
+		}
+	}
+}
+
+func TestFindFollowsNamesAndIndexes(t *testing.T) {
+	v, err := Parse([]byte("\uFEFF\r\n" + `{"a": {"\u0062": [7, {"c": "x\ty"}]}, "n": null, "Up": 1} `))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for path, want := range map[string]string{"a.b.0": "7", "a.b.1.c": "x\ty", "a.b.2": "", "n": "", "n.x": "", "missing.x": ""} {
+		if got, err := v.Find(path); err != nil || got.Text() != want {
+			t.Errorf("%s is %q, %v; want %q", path, got, err, want)
+		}
+	}
+	if _, err := v.Find("up"); err == nil {
+		t.Error("a name in another case was passed over, though some parsers would take it")
+	}
+}
+
+func FuzzMembersAgreeWithTheStandardParser(f *testing.F) {
+	f.Add([]byte(` {"a": [1, {}], "\u0062": "c"}`))
+	f.Fuzz(func(t *testing.T, body []byte) {
+		got, want := map[string]json.RawMessage{}, map[string]json.RawMessage{}
+		if ParseObject(body, func(name []byte, v Value) { got[string(name)] = []byte(v) }) != nil {
+			return
+		}
+		if err := json.Unmarshal([]byte(strings.TrimPrefix(string(body), "\uFEFF")), &want); err != nil || !reflect.DeepEqual(got, want) {
+			t.Fatalf("%q was read as %q, but is %q, %v", body, got, want, err)
+		}
+	})
+}
