@@ -128,6 +128,16 @@ func TestEveryCaddyfileInTheDocsLoads(t *testing.T) {
 	}
 }
 
+func TestTheJSONConfigInTheDocsRuns(t *testing.T) {
+	t.Parallel()
+	c := harness.New(t)
+	c.Configure(strings.NewReplacer("127.0.0.1:8080", c.Addr, "127.0.0.1:8000", harness.NewPool(t).Addr).
+		Replace(harness.BlockUnder(t, "docs/configuration.md", "json", "JSON")))
+	c.Start()
+	wantRoom(t, 3, acquiring(c, "", "small")).Want(t, 429, "detail.limit", "allowance")
+	wantRoom(t, 2, acquiring(c, appOrigin, "large")).Want(t, 429, "detail.limit", "address")
+}
+
 func TestTheREADMEsCurlEndsInTheReadableRefusal(t *testing.T) {
 	t.Parallel()
 	harness.Program(t, "curl")
@@ -143,7 +153,9 @@ func TestTheREADMEsCurlEndsInTheReadableRefusal(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		wantWords(t, string(out), "made-up stamp", "3 free small stamps", "00:00 UTC")
+		shown := harness.Blocks(t, "README.md", "text")[0].Text
+		wait := regexp.MustCompile(`UTC, in [^.]+`)
+		wantWords(t, wait.ReplaceAllString(string(out), ""), "made-up stamp", wait.ReplaceAllString(shown, ""))
 		return
 	}
 	t.Error("the README has no curl that acquires a stamp")

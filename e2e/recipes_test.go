@@ -100,6 +100,7 @@ func TestRecipeForAMonthlyQuota(t *testing.T) {
 	t.Parallel()
 	const heading, key = "A monthly quota per API key", "Authorization: Bearer plain"
 	api := mirrorAPI(t)
+	wantWords(t, fmt.Sprint(harness.New(t).Validate(recipe(t, heading, api))), "GOLD_API_KEY")
 	c := harness.Start(t, recipe(t, heading, api), "GOLD_API_KEY=gold")
 	c.Get("/v1/search", key, "Reply-Status: 401").Want(t, 401)
 	repeat(t, 60, 200, func(int) harness.Response { return c.Get("/v1/search", key) })

@@ -62,14 +62,14 @@ func newDoors(t harness.T, random *rand.Rand) []*door {
 	paced := generalDoor(t, "paced", 6)
 	paced.lines = fmt.Sprintf("limit pace %d per %v", pacedAmount, pacedWindow)
 	busy, huge := generalDoor(t, "busy", 45), generalDoor(t, "huge", 23)
-	busy.limit("daily", between(random, 500, 2000), "per day", perRequest)
-	busy.limit("hourly", between(random, 500, 2000), "per hour", perRequest)
+	busy.limit("daily", between(random, 400, 1400), "per day", perRequest)
+	busy.limit("hourly", between(random, 400, 1400), "per hour", perRequest)
 	huge.limit("monthly", 1_000_000_000, "per month", perRequest)
 	wallet, treasury := beeDoor(t, "wallet", 2), beeDoor(t, "treasury", 20)
-	wallet.limit("ceiling", between(random, 10, 80), "per hour", perRequest)
-	wallet.limit("daily", between(random, 2, 20), "BZZ per day", inBZZ)
+	wallet.limit("ceiling", between(random, 10, 50), "per hour", perRequest)
+	wallet.limit("daily", between(random, 3, 15), "BZZ per day", inBZZ) // above the dearest purchase
 	treasury.lines += "ceiling unlimited\n"
-	treasury.limit("daily", between(random, 100, 400), "BZZ per day", inBZZ)
+	treasury.limit("daily", between(random, 100, 300), "BZZ per day", inBZZ)
 	return []*door{paced, busy, huge, wallet, treasury, poolDoor(t, random, 4)}
 }
 
@@ -101,10 +101,10 @@ func poolDoor(t harness.T, random *rand.Rand, share int) *door {
 		return harness.AcquirePath, fmt.Sprintf(`{"depth":%d}`, depth),
 			harness.Spend{Depth: depth, Header: http.Header{"Origin": {origins[random.IntN(len(origins))]}}}
 	}
-	d.limit("ceiling", between(random, 40, 99), "per hour", perRequest)
+	d.limit("ceiling", between(random, 30, 80), "per hour", perRequest)
 	for _, origin := range origins {
 		for _, depth := range depths {
-			amount, size := between(random, 3, 30), harness.SizeOf(depth)
+			amount, size := between(random, 3, 20), harness.SizeOf(depth)
 			d.lines += fmt.Sprintf("allowance %s %d %s\n", origin, amount, size)
 			d.counters = append(d.counters, &counter{limit: "allowance", size: size, origin: origin, amount: amount * unit, cost: func(spend harness.Spend) int64 {
 				// After a 500 the caller has no stamp, so its allowance is not charged.

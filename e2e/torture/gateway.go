@@ -50,7 +50,7 @@ func (g *gateway) config() string {
 // round runs load for a while, ends the process under it, and checks the next one.
 func (g *gateway) round() {
 	start := time.Now()
-	l := g.startLoad(int(between(g.random, 10, 300)))
+	l := g.startLoad(int(between(g.random, 10, 200)))
 	if g.random.IntN(10) == 0 {
 		g.caddy.Reload(g.config())
 		g.report.reloads++
