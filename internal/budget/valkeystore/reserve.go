@@ -91,7 +91,7 @@ func (j *job) judge(r *reply, verdicts []byte) {
 		j.err = budget.ErrPaused
 	case j.reserving && request.Refusal() == nil:
 		j.err = errOvertaken
-	case j.reserving || j.recent:
+	case (j.reserving || j.recent) && !l.store.options.forgetful:
 		l.remember(r, request)
 	}
 }

@@ -40,10 +40,11 @@ type Options struct {
 	// Nothing is admitted until that is done.
 	Import func() (*budget.Snapshot, error)
 
-	// These are for tests. With lendClock, the server uses Clock's time in place of its own.
-	lendClock     bool
-	journalCap    int
-	configureWait time.Duration
+	// These are for tests. With lendClock, the server uses Clock's time in place
+	// of its own. A forgetful store remembers no counter to refuse with.
+	lendClock, forgetful bool
+	journalCap           int
+	configureWait        time.Duration
 }
 
 // Store is a budget.Store on a server that other gateways may share.

@@ -65,3 +65,33 @@ func (r Replicated) CatchUp() {
 	r.Primary.Do("SET", "caught-up", mark, "EX", "600")
 	r.Replica.Await(mark, "GET", "caught-up")
 }
+
+// Holder returns the node of a cluster that holds a key.
+func Holder(nodes []*Server, key string) *Server {
+	for _, node := range nodes {
+		if _, err := node.try("EXISTS", key); err == nil {
+			return node
+		}
+	}
+	nodes[0].t.Fatalf("no node holds %s", key)
+	return nil
+}
+
+// MoveSlot moves the slot of a key to another node, one key at a time.
+func MoveSlot(nodes []*Server, key string, to *Server) {
+	from := Holder(nodes, key)
+	slot, toID := fmt.Sprint(from.Do("CLUSTER", "KEYSLOT", key)), to.Do("CLUSTER", "MYID").(string)
+	to.Do("CLUSTER", "SETSLOT", slot, "IMPORTING", from.Do("CLUSTER", "MYID").(string))
+	from.Do("CLUSTER", "SETSLOT", slot, "MIGRATING", toID)
+	host, port, _ := net.SplitHostPort(to.Addr)
+	for {
+		keys := from.Do("CLUSTER", "GETKEYSINSLOT", slot, "1").([]any)
+		if len(keys) == 0 {
+			break
+		}
+		from.Do("MIGRATE", host, port, keys[0].(string), "0", "10000")
+	}
+	for _, node := range append([]*Server{to, from}, nodes...) {
+		node.Do("CLUSTER", "SETSLOT", slot, "NODE", toID)
+	}
+}
