@@ -76,6 +76,7 @@ func scenarios() []scenario {
 		{name: "admitted, `swarm_pool`", target: "0.90", site: pool(large), request: acquire},
 		{name: "refused", target: "0.90", site: spentKey, request: call(busyKey), status: 429, respond: true},
 		{name: "refused, `swarm_pool`", target: "0.85", site: pool("1"), request: acquire, status: 429, respond: true},
+		{name: "refused, a new key each time", site: strings.Replace(spentKey, " 1 ", " 0 ", 1), request: call(newKey), status: 429, respond: true},
 		{name: "a new key on every request", target: "0.70", site: smallQuota, request: call(newKey)},
 		{name: "five limits at once", request: request(http.MethodPost, "/call", `{}`, busyKey, fromApp), site: strings.ReplaceAll(
 			"budget api {\nceiling N\nlimit site N per day {\nby origin\n}\nlimit address N per minute {\nby ip\n}\n"+

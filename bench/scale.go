@@ -78,8 +78,10 @@ func (b *bench) measure(t harness.T, keys int, site string) *column {
 	timed("`caddy reload`", func() { c.Reload(config) })
 	timed("`caddy version`, for comparison", func() { c.MustRun("version") })
 	for _, command := range commands {
-		timed("`caddy budget "+command[0]+"`", func() { c.MustRun(append([]string{"budget"}, command...)...) })
-		_ = os.Remove(filepath.Join(c.Dir, "backup.db"))
+		timed("`caddy budget "+command[0]+"`", func() {
+			c.MustRun(append([]string{"budget"}, command...)...)
+			_ = os.Remove(filepath.Join(c.Dir, "backup.db")) // backup overwrites nothing
+		})
 	}
 	timed("dashboard", func() { c.Get("/dashboard").Want(t, http.StatusOK) })
 	timed("metrics scrape", func() { c.Get("/metrics").Want(t, http.StatusOK) })
@@ -87,4 +89,7 @@ func (b *bench) measure(t harness.T, keys int, site string) *column {
 	return col
 }
 
-var commands = [][]string{{"usage"}}
+var commands = [][]string{
+	{"usage", "api"}, {"limits"}, {"explain", "api", "--key", "7"}, {"journal", "api"}, {"history", "api"},
+	{"grant", "api", "calls", "7", "1"}, {"reset", "api", "calls", "7"}, {"pause", "api"}, {"resume", "api"}, {"backup", "backup.db"},
+}

@@ -44,7 +44,8 @@ type call struct {
 	unreadable error
 
 	request  budget.Request
-	exchange *exchange // nil until the request is forwarded
+	charges  [2]budget.Charge // room for most requests
+	exchange *exchange        // nil until the request is forwarded
 }
 
 // callVar holds a request's last call among Caddy's variables.
@@ -139,10 +140,10 @@ func (c *call) requestID() string {
 // logAccess adds the outcome to the access log, with the key and cost of the
 // charge that refused or, if that is nil, of the request.
 func (c *call) logAccess(outcome string, refused *budget.Charge) {
-	extra, ok := c.r.Context().Value(caddyhttp.ExtraLogFieldsCtxKey).(*caddyhttp.ExtraLogFields)
-	if !ok || !c.accessLogged() {
+	if !c.accessLogged() {
 		return
 	}
+	extra := c.r.Context().Value(caddyhttp.ExtraLogFieldsCtxKey).(*caddyhttp.ExtraLogFields)
 	key, cost := "", c.request.Cost()
 	for i := 0; i < len(c.request.Charges) && key == ""; i++ {
 		key = c.request.Charges[i].Key

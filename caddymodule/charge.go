@@ -39,7 +39,7 @@ func (c *call) price() error {
 		}
 	}
 
-	c.request = budget.Request{Budget: g.Name, Origin: c.origin.String(), Size: c.size, Charges: make([]budget.Charge, 0, len(g.rules))}
+	c.request = budget.Request{Budget: g.Name, Origin: c.origin.String(), Size: c.size, Charges: slices.Grow(c.charges[:0], len(g.rules))}
 	for _, r := range g.rules {
 		charge, applies, err := c.chargeTo(r)
 		if err == nil && applies && g.api.Buys() && charge.Amount != budget.Unlimited {

@@ -47,6 +47,7 @@ type gate struct {
 	maxBody       int64
 	timeout       time.Duration
 	statusPath    string
+	recent        recentAnswers
 }
 
 var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$`)

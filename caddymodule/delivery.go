@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	"github.com/caddyserver/caddy/v2"
@@ -38,18 +39,24 @@ type delivery struct {
 // sentBody notices that the request's body is being sent. It looks the body up
 // each time, because Caddy's placeholders replace it on the original request.
 type sentBody struct {
+	// mu guards original, which the transport may read after the handler has returned.
+	mu       sync.Mutex
 	original *http.Request
 	read     atomic.Bool
 }
 
-func (b *sentBody) Read(p []byte) (int, error) {
-	b.read.Store(true)
-	return b.original.Body.Read(p)
+func (b *sentBody) current() io.ReadCloser {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.original.Body
 }
 
-func (b *sentBody) Close() error { return b.original.Body.Close() }
+func (b *sentBody) Read(p []byte) (int, error) {
+	b.read.Store(true)
+	return b.current().Read(p)
+}
 
-var _ io.ReadCloser = (*sentBody)(nil)
+func (b *sentBody) Close() error { return b.current().Close() }
 
 // start returns the request to pass on in place of r.
 func (d *delivery) start(r *http.Request, repl *caddy.Replacer) *http.Request {
@@ -95,10 +102,14 @@ func (d *delivery) getConn(string) {
 
 func (d *delivery) gotConn(info httptrace.GotConnInfo) {
 	d.connected.Store(true)
-	if !d.repeated.Load() {
-		return
+	if d.repeated.Load() {
+		spoil(info)
 	}
-	// HTTP/1 writes before it looks at the context again. HTTP/2 looks first.
+}
+
+// spoil keeps a request whose context was just cancelled off a connection.
+// HTTP/1 writes before it looks at the context again; HTTP/2 looks first.
+func spoil(info httptrace.GotConnInfo) {
 	if conn, ok := info.Conn.(*tls.Conn); !ok || conn.ConnectionState().NegotiatedProtocol != "h2" {
 		_ = info.Conn.Close()
 	}

@@ -3,12 +3,12 @@ package caddymodule
 import (
 	"context"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
-	"github.com/caddy-budget/caddy-budget/internal/refusal"
 	"github.com/caddy-budget/caddy-budget/internal/strictjson"
 )
 
@@ -17,14 +17,16 @@ import (
 type exchange struct {
 	holder
 	call        *call
-	reservation budget.Reservation // nil once settled
+	caller      context.Context
+	reservation budget.Reservation
+	outcome     budget.Outcome // by the usual rules, once settled
 
 	// delivery is own, or that of a budget further out.
 	delivery *delivery
 	own      delivery
 	timer    *time.Timer
-	// unlink undoes the link that lets the caller's hanging up end a response.
-	unlink func() bool
+	// settled tells the timer that the outcome is known.
+	settled atomic.Bool
 
 	readsBody bool
 	answer    []byte // the response's body, decoded, or nil with answerErr
@@ -34,10 +36,10 @@ type exchange struct {
 
 // forward passes a charged request on, and settles it whatever happens.
 func (c *call) forward(w http.ResponseWriter, reservation budget.Reservation, next caddyhttp.Handler) (err error) {
-	x := &exchange{call: c, reservation: reservation}
+	x := &exchange{call: c, caller: c.r.Context(), reservation: reservation}
 	x.ResponseWriter, x.inspector, x.limit = w, x, c.gate.maxBody
 	c.exchange = x
-	if c.r.Context().Err() != nil { // the caller left while the charge was being written
+	if x.caller.Err() != nil { // the caller left while the charge was being written
 		x.settle(result{})
 		w.WriteHeader(statusCancelled)
 		return nil
@@ -55,18 +57,20 @@ func (c *call) forward(w http.ResponseWriter, reservation budget.Reservation, ne
 		x.delivery, r = &x.own, x.own.start(r, c.repl)
 		defer x.own.cancel()
 	}
-	x.timer = time.AfterFunc(c.gate.timeout, x.delivery.timeOut)
+	x.timer = time.AfterFunc(c.gate.timeout, x.wake)
 
 	returned := false
 	defer func() {
+		x.timer.Stop()
 		switch {
-		case x.unlink != nil:
-			x.unlink()
-		case x.reservation == nil:
+		case x.settled.Load():
 		case returned:
 			x.settle(x.delivery.result(http.StatusOK, err))
 		default: // a handler panicked
 			x.settle(x.delivery.result(0, nil))
+		}
+		if x.outcome != budget.Kept && x.delivery == &x.own && !c.gate.Shadow {
+			x.barFailover()
 		}
 	}()
 	err = x.serve(x, r, next)
@@ -95,19 +99,21 @@ func (x *exchange) inspect(status int, body []byte) []byte {
 		x.answer, x.answerErr = x.decode(body)
 	}
 	x.settle(x.delivery.result(status, nil))
-	if body == nil && x.delivery == &x.own {
-		// The outcome is known, so from here on a caller who hangs up ends the response.
-		x.unlink = context.AfterFunc(x.call.r.Context(), x.own.cancel)
+	if body == nil {
+		x.timer.Reset(streamAfter)
 	}
 	return body
 }
 
-// announce tells the caller where it stands.
-func (x *exchange) announce() {
-	if quota := refusal.QuotaOf(&x.call.request); quota.Policy != "" {
-		quota.AddTo(x.Header())
-		if x.call.r.Header["Origin"] != nil {
-			refusal.Expose(x.Header())
-		}
+// streamAfter is how long a response may run before the caller's hanging up is
+// watched for again. Most are over by then, and are spared the watch.
+const streamAfter = 100 * time.Millisecond
+
+// wake ends a call that has no outcome in time, or ties one that has to its caller.
+func (x *exchange) wake() {
+	if !x.settled.Load() {
+		x.delivery.timeOut()
+	} else if x.delivery == &x.own {
+		context.AfterFunc(x.caller, x.own.cancel)
 	}
 }

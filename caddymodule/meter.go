@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -48,6 +49,8 @@ type meter struct {
 	seconds                                                prometheus.Observer
 	limits                                                 map[string]limitMeter
 	strangers                                              *tally
+	// changes rises whenever a request changes a counter.
+	changes atomic.Uint64
 }
 
 type limitMeter struct {
@@ -77,12 +80,18 @@ func newMeter(b *budget.Budget) *meter {
 	return m
 }
 
+// epoch is for timing: time.Since reads one clock, where time.Now reads two.
+var epoch = time.Now()
+
 // decide reserves r, and counts it unless a limit refuses: then it returns no
 // reservation and no error, and the caller tries something else or calls refuse.
 func (m *meter) decide(ctx context.Context, store budget.Store, r *budget.Request) (budget.Reservation, error) {
-	start := time.Now()
+	start := time.Since(epoch)
 	reservation, err := store.Reserve(ctx, r)
-	m.seconds.Observe(time.Since(start).Seconds())
+	m.seconds.Observe((time.Since(epoch) - start).Seconds())
+	if reservation != nil {
+		m.changes.Add(1)
+	}
 	switch {
 	case errors.Is(err, budget.ErrPaused):
 		m.refuse(store, &budget.Request{Budget: r.Budget, At: r.At})
@@ -125,7 +134,8 @@ func (m *meter) noteRefusal(store budget.Store, r *budget.Request) {
 // settle ends a reservation. If the store cannot record that, the charge stays.
 func (m *meter) settle(ctx context.Context, reservation budget.Reservation, s budget.Settlement) {
 	m.settled[s.Outcome].Inc()
-	if err := reservation.Settle(ctx, s); err != nil {
+	err := reservation.Settle(ctx, s)
+	if m.changes.Add(1); err != nil {
 		throttleFor("settle", m.budget.Name).log(zap.ErrorLevel, "the outcome of a request is not on record yet, and may stay charged",
 			func() []zap.Field { return []zap.Field{zap.String("budget", m.budget.Name), zap.Error(err)} })
 	}

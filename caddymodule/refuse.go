@@ -61,13 +61,33 @@ func (c *call) refuse(w http.ResponseWriter) error {
 
 	r := g.rule(charge.Limit)
 	facts := refusal.Case{
-		API: g.api, Charge: charge, Now: c.request.At, Zone: g.zone, Bucket: c.bucketIn(r.Limit), Size: c.size,
-		OtherSizes: c.otherSizes(r), Alternative: c.offer(charge),
+		API: g.api, Charge: charge, Now: c.request.At, Zone: g.zone, Bucket: c.bucketIn(r.Limit), Size: c.size, Alternative: c.offer(charge),
 	}
-	why := &refusal.Refusal{Status: r.status, Code: facts.Code(), Counter: &refusal.Counter{
-		Limit: r.Name, Origin: refusal.Nullable(c.origin.String()), Bucket: facts.Bucket, Size: c.size,
-		Allowance: charge.Standing.Allowance, Used: charge.Standing.Used, Remaining: charge.Standing.Remaining(),
-		ResetsAt: refusal.Timestamp(charge.Standing.ResetsAt), Alternative: facts.Alternative,
+	about := subject{
+		origin: c.origin.String(), size: c.size, alternative: facts.Alternative,
+		form: refusal.Negotiate(c.r.Header["Accept"], g.form),
+	}
+	// An operator's message is about having run out, which a request that is too costly has not.
+	if r.config.Message != "" && (charge.Standing.Verdict != budget.TooCostly || r.perRequest()) {
+		about.message = c.fillIn(r.config.Message, facts)
+	}
+	if r.Keeps(budget.BySize) {
+		about.changes = c.meter.changes.Load()
+	}
+	answer := g.recent.find(about, &c.request)
+	if answer == nil {
+		answer = g.recent.keep(about, &c.request, c.word(r, facts, about))
+	}
+	return c.send(w, answer)
+}
+
+// word makes the answer to a request that r refuses.
+func (c *call) word(r *rule, facts refusal.Case, about subject) refusal.Answer {
+	standing := facts.Charge.Standing
+	why := refusal.Refusal{Status: r.status, Code: facts.Code(), Message: about.message, Counter: &refusal.Counter{
+		Limit: r.Name, Origin: refusal.Nullable(about.origin), Bucket: facts.Bucket, Size: c.size,
+		Allowance: standing.Allowance, Used: standing.Used, Remaining: standing.Remaining(),
+		ResetsAt: refusal.Timestamp(standing.ResetsAt), Alternative: facts.Alternative,
 	}}
 	for i := range c.request.Charges {
 		if other := &c.request.Charges[i]; other.Refuses() {
@@ -77,21 +97,20 @@ func (c *call) refuse(w http.ResponseWriter) error {
 	if why.Code == refusal.CostExceedsLimit {
 		why.Status = http.StatusBadRequest
 	}
-	// An operator's message is about having run out, which such a request has not.
-	if r.config.Message != "" && (why.Code != refusal.CostExceedsLimit || r.perRequest()) {
-		why.Message = c.fillIn(r.config.Message, &facts)
-	} else {
+	if why.Message == "" {
+		facts.OtherSizes = c.otherSizes(r)
 		why.Message = facts.Sentence()
 	}
-	if wait, comes := facts.Wait(); comes {
-		seconds := wait.Seconds()
-		why.Counter.RetryAfter = &seconds
-		if g.maxRetryAfter < 0 || time.Duration(seconds)*time.Second <= g.maxRetryAfter {
-			w.Header()["Retry-After"] = []string{strconv.FormatInt(seconds, 10)}
-		}
+	wait, comes := facts.Wait()
+	if comes {
+		why.Counter.RetryAfter = new(wait.Seconds())
 	}
-	refusal.QuotaOf(&c.request).AddTo(w.Header())
-	return c.answer(w, why)
+	answer := why.Render(about.form)
+	answer.Quota = refusal.QuotaOf(&c.request)
+	if longest := c.gate.maxRetryAfter; comes && (longest < 0 || time.Duration(wait.Seconds())*time.Second <= longest) {
+		answer.RetryAfter = strconv.FormatInt(wait.Seconds(), 10)
+	}
+	return answer
 }
 
 // otherSizes returns the sizes for which every limit that is kept by size still
@@ -160,7 +179,7 @@ func (c *call) trouble(names []string) (sentences []string, err error) {
 
 // fillIn replaces the placeholders of an operator's message, in one pass, so that
 // what a caller wrote is never taken for a placeholder.
-func (c *call) fillIn(message string, facts *refusal.Case) string {
+func (c *call) fillIn(message string, facts refusal.Case) string {
 	standing := facts.Charge.Standing
 	resetsAt, resetsIn := "never", "never"
 	if wait, comes := facts.Wait(); comes {
@@ -190,15 +209,19 @@ func (c *call) fillIn(message string, facts *refusal.Case) string {
 
 // answer writes a refusal in the form that the caller reads best.
 func (c *call) answer(w http.ResponseWriter, why *refusal.Refusal) error {
-	body, contentType := why.Render(refusal.Negotiate(c.r.Header["Accept"], c.gate.form))
+	answer := why.Render(refusal.Negotiate(c.r.Header["Accept"], c.gate.form))
 	if why.Status == http.StatusRequestEntityTooLarge || why.Status == http.StatusRequestTimeout {
 		abandonBody(w)
 	}
-	return c.write(w, why.Status, contentType, body)
+	return c.send(w, &answer)
 }
 
 // write gives one of the gateway's own answers.
 func (c *call) write(w http.ResponseWriter, status int, contentType string, body []byte) error {
+	return c.send(w, &refusal.Answer{Status: status, ContentType: contentType, Body: body})
+}
+
+func (c *call) send(w http.ResponseWriter, answer *refusal.Answer) error {
 	for outer := c.earlier; outer != nil; outer = outer.earlier {
 		outer.stopped = true
 	}
@@ -207,8 +230,6 @@ func (c *call) write(w http.ResponseWriter, status int, contentType string, body
 		reader.Origin = strings.TrimSpace(c.r.Header["Origin"][0])
 		reader.Listed = c.bucket != origin.Unlisted || c.gate.Origins.Bucket(c.origin) != origin.Unlisted
 	}
-	refusal.Own(w.Header(), reader, contentType)
-	w.WriteHeader(status)
-	_, _ = w.Write(body) // a caller who has gone needs no answer
+	answer.Write(w, reader)
 	return nil
 }

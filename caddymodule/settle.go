@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/refusal"
 	"github.com/caddy-budget/caddy-budget/internal/strictjson"
 	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
@@ -22,13 +23,12 @@ func (c *call) settlesOnBody() bool {
 // settle books what each charge comes to in the end.
 func (x *exchange) settle(res result) {
 	c := x.call
-	if x.timer != nil {
-		x.timer.Stop()
-	}
+	x.settled.Store(true)
 	if c.stopped {
 		res = result{}
 	}
-	settlement := budget.Settlement{Outcome: outcomeOf(c.gate.api, res), Status: res.status}
+	x.outcome = outcomeOf(c.gate.api, res)
+	settlement := budget.Settlement{Outcome: x.outcome, Status: res.status}
 	var worth int64
 	if c.gate.api == swarm.Pool && settlement.Outcome == budget.Kept {
 		settlement.Size, worth = x.upgrade()
@@ -55,10 +55,9 @@ func (x *exchange) settle(res result) {
 		settlement.Outcome = budget.Refunded
 	}
 
-	c.meter.settle(context.WithoutCancel(c.r.Context()), x.reservation, settlement)
-	x.reservation = nil
+	c.meter.settle(context.Background(), x.reservation, settlement)
 	c.releaseStore()
-	x.announce()
+	refusal.QuotaOf(&c.request).AddTo(x.Header(), c.r.Header["Origin"] != nil)
 	if shadow := c.request.ShadowRefusal(); shadow != nil {
 		c.logAccess("shadow_refused", shadow)
 	} else {

@@ -22,7 +22,17 @@ const (
 )
 
 // plainKey joins values so that no value can pass for two.
-func plainKey(values []string) string { return strings.Join(values, "\x00") }
+func plainKey(values []string) string { return string(appendPlainKey(nil, values)) }
+
+func appendPlainKey(key []byte, values []string) []byte {
+	for i, value := range values {
+		if i > 0 {
+			key = append(key, 0)
+		}
+		key = append(key, value...)
+	}
+	return key
+}
 
 func splitPlainKey(key string) []string { return strings.Split(key, "\x00") }
 
@@ -30,7 +40,8 @@ func splitPlainKey(key string) []string { return strings.Split(key, "\x00") }
 // the order of By, and whether a For line names them.
 func (l *Limit) AmountFor(values []string) (amount Amount, listed bool) {
 	if len(l.For) > 0 {
-		if amount, ok := l.For[plainKey(values)]; ok {
+		var room [128]byte
+		if amount, ok := l.For[string(appendPlainKey(room[:0], values))]; ok {
 			return amount, true
 		}
 	}

@@ -73,19 +73,24 @@ func ParseEntry(text string) (Origin, error) {
 		return Origin{}, fmt.Errorf("origin %q: %w", text, err)
 	}
 	o.host = host
-	o.text = o.format()
+	var room [128]byte
+	if normal := o.append(room[:0]); string(normal) == text {
+		o.text = text // as browsers send it
+	} else {
+		o.text = string(normal)
+	}
 	return o, nil
 }
 
-func (o Origin) format() string {
-	star, colon := "", ""
+func (o Origin) append(text []byte) []byte {
+	text = append(append(text, o.scheme...), "://"...)
 	if o.subdomains {
-		star = "*."
+		text = append(text, "*."...)
 	}
-	if o.port != "" {
-		colon = ":"
+	if text = append(text, o.host...); o.port != "" {
+		text = append(append(text, ':'), o.port...)
 	}
-	return o.scheme + "://" + star + o.host + colon + o.port
+	return text
 }
 
 func validScheme(scheme string) bool {

@@ -55,30 +55,56 @@ func parameter(list []byte, key string, value int64) []byte {
 	return strconv.AppendInt(append(list, key...), value, 10)
 }
 
-// AddTo adds the headers, beside any that the upstream sent for its own limits.
-func (q Quota) AddTo(h http.Header) {
+// The names that the gateway adds to list headers.
+const (
+	exposedHeaders = "RateLimit, RateLimit-Policy, Retry-After"
+	varyingHeaders = "Origin, Accept"
+)
+
+// headerWriter adds headers, with one allocation for all their values.
+type headerWriter struct {
+	http.Header
+	values []string
+}
+
+func (h *headerWriter) set(name, value string) {
+	h.values = append(h.values, value)
+	h.Header[name] = slices.Clip(h.values[len(h.values)-1:])
+}
+
+func (h *headerWriter) add(name, value string) {
+	if have := h.Header[name]; have != nil {
+		h.Header[name] = append(slices.Clip(have), value)
+		return
+	}
+	h.set(name, value)
+}
+
+// quota adds the headers, beside any that the upstream sent for its own limits.
+func (h *headerWriter) quota(q Quota) {
 	if q.Policy != "" {
-		values := []string{q.Policy, q.State}
-		add(h, rateLimitPolicy, values[0:1:1])
-		add(h, rateLimit, values[1:2:2])
+		h.add(rateLimitPolicy, q.Policy)
+		h.add(rateLimit, q.State)
 	}
 }
 
-func add(h http.Header, name string, values []string) {
-	if have := h[name]; have != nil {
-		values = slices.Concat(have, values)
+// AddTo adds the headers to the upstream's response, and exposes them if the
+// request is from another origin.
+func (q Quota) AddTo(header http.Header, crossOrigin bool) {
+	if q.Policy == "" {
+		return
 	}
-	h[name] = values
+	h := headerWriter{header, make([]string, 0, 3)}
+	if h.quota(q); crossOrigin {
+		h.mergeList(exposeHeaders, exposedHeaders)
+	}
 }
-
-// Expose lets a cross-origin script read the gateway's headers.
-func Expose(h http.Header) { mergeList(h, exposeHeaders, "RateLimit, RateLimit-Policy, Retry-After") }
 
 // mergeList adds to a list header the names of ours that it lacks.
-func mergeList(h http.Header, name, ours string) {
-	have := slices.Clone(h[name])
+func (h *headerWriter) mergeList(name, ours string) {
+	have := slices.Clone(h.Header[name])
 	if len(have) == 0 {
-		h[name] = []string{ours}
+		h.set(name, ours)
 		return
 	}
 	listed := strings.Split(strings.ToLower(strings.ReplaceAll(strings.Join(have, ","), " ", "")), ",")
@@ -87,13 +113,15 @@ func mergeList(h http.Header, name, ours string) {
 			have[len(have)-1] += ", " + want
 		}
 	}
-	h[name] = have
+	h.Header[name] = have
 }
 
 // Personal keeps caches from giving an answer to anyone else, or later.
-func Personal(h http.Header) {
-	mergeList(h, "Vary", "Origin, Accept")
-	h["Cache-Control"] = []string{"no-store"}
+func Personal(header http.Header) { (&headerWriter{Header: header}).personal() }
+
+func (h *headerWriter) personal() {
+	h.mergeList("Vary", varyingHeaders)
+	h.set("Cache-Control", "no-store")
 }
 
 // Reader is who an answer is for.
@@ -104,21 +132,37 @@ type Reader struct {
 	Listed bool
 }
 
-// Own sets the headers of an answer that the gateway gives itself. It leaves
-// alone the CORS policy of an operator who has set one.
-func Own(h http.Header, reader Reader, contentType string) {
-	if _, set := h[allowOrigin]; !set {
-		h[allowOrigin] = []string{cmp.Or(reader.Origin, "*")}
-		if _, set := h[allowCredential]; reader.Listed && !set {
-			h[allowCredential] = []string{"true"}
+// Answer is a response that the gateway gives itself. Writing does not change it.
+type Answer struct {
+	Status      int
+	ContentType string
+	Body        []byte
+	RetryAfter  string
+	Quota       Quota
+}
+
+// Write sends the answer so that a script can read it, unless the operator has
+// set a CORS policy: that is left alone.
+func (a *Answer) Write(w http.ResponseWriter, reader Reader) {
+	h := headerWriter{w.Header(), make([]string, 0, 10)}
+	if _, set := h.Header[allowOrigin]; !set {
+		h.set(allowOrigin, cmp.Or(reader.Origin, "*"))
+		if _, set := h.Header[allowCredential]; reader.Listed && !set {
+			h.set(allowCredential, "true")
 		}
 	}
-	Expose(h)
-	Personal(h)
-	if contentType != "" {
-		h["Content-Type"] = []string{contentType}
+	h.mergeList(exposeHeaders, exposedHeaders)
+	h.personal()
+	h.quota(a.Quota)
+	if a.RetryAfter != "" {
+		h.set("Retry-After", a.RetryAfter)
 	}
-	if strings.HasPrefix(contentType, "text/") {
-		h["X-Content-Type-Options"] = []string{"nosniff"}
+	if a.ContentType != "" {
+		h.set("Content-Type", a.ContentType)
 	}
+	if strings.HasPrefix(a.ContentType, "text/") {
+		h.set("X-Content-Type-Options", "nosniff")
+	}
+	w.WriteHeader(a.Status)
+	_, _ = w.Write(a.Body) // a caller who has gone needs no answer
 }

@@ -104,6 +104,9 @@ const (
 
 // Negotiate returns Page or Text for a client that prefers one to JSON, and otherwise usual.
 func Negotiate(accept []string, usual Form) Form {
+	if len(accept) == 0 {
+		return usual
+	}
 	header := strings.ToLower(strings.Join(accept, ","))
 	if !strings.Contains(header, "text/") {
 		return usual
@@ -154,8 +157,13 @@ type problem struct {
 // quotaExceeded is the problem type of the draft that defines the RateLimit headers.
 const quotaExceeded = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 
-// Render returns the refusal's body in the given form, and its media type.
-func (r *Refusal) Render(form Form) (body []byte, contentType string) {
+// Render returns the refusal as an answer in the given form.
+func (r *Refusal) Render(form Form) Answer {
+	body, contentType := r.body(form)
+	return Answer{Status: r.Status, ContentType: contentType, Body: body}
+}
+
+func (r *Refusal) body(form Form) (body []byte, contentType string) {
 	inner := detail{Code: r.Code, Message: r.Message, Counter: r.Counter}
 	switch form {
 	case SwarmConnect:

@@ -1,7 +1,9 @@
 package refusal
 
 import (
+	"maps"
 	"net/http"
+	"net/http/httptest"
 	"testing"
 	"time"
 
@@ -74,12 +76,13 @@ func TestOnlyAClientThatPrefersTextGetsIt(t *testing.T) {
 }
 
 func TestTheOperatorsCORSHeadersAreAddedToAndNeverReplaced(t *testing.T) {
-	h := http.Header{allowOrigin: {"https://only.example"}, exposeHeaders: {"X-Mine, retry-after"}, "Vary": {"origin"}}
-	Own(h, Reader{Origin: "https://app.example", Listed: true}, "application/json")
+	w := httptest.NewRecorder()
+	maps.Copy(w.Header(), http.Header{allowOrigin: {"https://only.example"}, exposeHeaders: {"X-Mine, retry-after"}, "Vary": {"origin"}})
+	(&Answer{Status: 429, ContentType: "application/json"}).Write(w, Reader{Origin: "https://app.example", Listed: true})
 	if diff := cmp.Diff(http.Header{
 		allowOrigin: {"https://only.example"}, exposeHeaders: {"X-Mine, retry-after, RateLimit, RateLimit-Policy"}, "Vary": {"origin, Accept"},
 		"Cache-Control": {"no-store"}, "Content-Type": {"application/json"},
-	}, h); diff != "" {
+	}, w.Header()); diff != "" {
 		t.Error(diff)
 	}
 }

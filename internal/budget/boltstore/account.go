@@ -93,11 +93,15 @@ func (a *account) admit() {
 
 // NoteRefusal implements budget.Store.
 func (s *Store) NoteRefusal(r *budget.Request) {
-	now, err := s.lock()
-	if err != nil {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.down != nil {
 		return
 	}
-	defer s.mu.Unlock()
+	now := s.clock.last // the request has just been judged
+	if r.At != now.Wall {
+		now = s.nowLocked()
+	}
 	b := s.book(r.Budget)
 	r.CountRefusal(func(limit string) *budget.Hour { return &b.account(limit).hour(now.Wall, now).Hour }, func(limit string) {
 		a := b.account(limit)
