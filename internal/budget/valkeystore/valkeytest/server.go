@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -28,8 +29,6 @@ const (
 type Server struct {
 	// Addr is its host and port, and Dir holds its data.
 	Addr, Dir string
-	// Password is used by Do.
-	Password string
 
 	t       harness.T
 	program string
@@ -70,9 +69,9 @@ func Start(t harness.T, config ...string) *Server {
 func (s *Server) URL() string { return "redis://" + s.Addr }
 
 // Start starts the server, also after Kill, and returns once it has loaded its data.
-func (s *Server) Start() {
+func (s *Server) Start(args ...string) {
 	s.t.Helper()
-	s.cmd = exec.Command(s.program, s.args...)
+	s.cmd = exec.Command(s.program, slices.Concat(s.args, args)...)
 	harness.DieWithParent(s.cmd)
 	if err := s.cmd.Start(); err != nil {
 		s.t.Fatalf("%v", err)
@@ -99,6 +98,23 @@ func (s *Server) Wipe() {
 	}
 }
 
+// Written returns all that the server has put in its append-only files.
+func (s *Server) Written() string {
+	paths, _ := filepath.Glob(filepath.Join(s.Dir, "appendonlydir", "*.aof")) // the pattern is valid
+	var all []byte
+	for _, path := range paths {
+		content, err := os.ReadFile(path)
+		if err != nil {
+			s.t.Fatalf("%v", err)
+		}
+		all = append(all, content...)
+	}
+	if len(all) == 0 {
+		s.t.Fatalf("the server has written nothing")
+	}
+	return string(all)
+}
+
 // Freeze stops the process with its connections open, until Thaw.
 func (s *Server) Freeze() { s.signal(syscall.SIGSTOP) }
 
@@ -113,7 +129,7 @@ func (s *Server) signal(signal syscall.Signal) {
 
 func (s *Server) try(command ...string) (valkey.ValkeyMessage, error) {
 	client, err := valkey.NewClient(valkey.ClientOption{
-		InitAddress: []string{s.Addr}, Password: s.Password, ForceSingleClient: true, DisableCache: true, DisableRetry: true,
+		InitAddress: []string{s.Addr}, ForceSingleClient: true, DisableCache: true, DisableRetry: true,
 		PipelineMultiplex: -1, RingScaleEachConn: 1, ReadBufferEachConn: 4096, WriteBufferEachConn: 4096,
 	})
 	if err != nil {
