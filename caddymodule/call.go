@@ -37,7 +37,7 @@ type call struct {
 	bucket  string
 	size    string
 	order   swarm.Order
-	body    strictjson.Value
+	body    *strictjson.Document
 	bodyErr error
 	held    heldBody
 	// unreadable is the first error of a placeholder that was read for a matcher.

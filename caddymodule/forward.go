@@ -31,7 +31,7 @@ type exchange struct {
 	readsBody bool
 	answer    []byte // the response's body, decoded, or nil with answerErr
 	answerErr error
-	parsed    strictjson.Value
+	parsed    *strictjson.Document
 }
 
 // forward passes a charged request on, and settles it whatever happens.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"strconv"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -60,6 +61,10 @@ func (h *holder) Write(p []byte) (int, error) {
 	h.WriteHeader(http.StatusOK)
 	if !h.released {
 		if int64(len(h.body)+len(p)) <= h.limit && (len(h.body) > 0 || mayBeJSON(p)) {
+			if h.body == nil {
+				announced, _ := strconv.ParseInt(h.Header().Get("Content-Length"), 10, 64)
+				h.body = make([]byte, 0, min(max(announced, 0), h.limit))
+			}
 			h.body = append(h.body, p...)
 			return len(p), nil
 		}

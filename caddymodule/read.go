@@ -87,7 +87,7 @@ func (c *call) readSize() (string, error) {
 
 // jsonBody reads the body when a placeholder first needs it, so that a request
 // whose limits do not look at it passes unbuffered, whatever it holds.
-func (c *call) jsonBody() (strictjson.Value, error) {
+func (c *call) jsonBody() (*strictjson.Document, error) {
 	if c.body == nil && c.bodyErr == nil && c.exchange == nil {
 		var body []byte
 		if body, c.bodyErr = c.holdBody(); len(body) > 0 {
@@ -159,19 +159,25 @@ func errTooLarge(limit int64) error {
 // arrives, and not the length that the caller announces.
 func readUpTo(r io.Reader, announced, limit int64) ([]byte, error) {
 	const trusted = 16 << 10
-	if announced < 0 || announced > trusted {
+	if announced < 0 {
 		return io.ReadAll(io.LimitReader(r, limit+1))
 	}
-	body := make([]byte, announced+1)
-	n, err := io.ReadFull(r, body)
-	if int64(n) == announced && errors.Is(err, io.ErrUnexpectedEOF) {
-		return body[:n], nil
+	body := make([]byte, 0, min(announced, trusted)+1)
+	for {
+		n, err := r.Read(body[len(body):min(int64(cap(body)), limit+1)])
+		body = body[:len(body)+n]
+		switch size := int64(len(body)); {
+		case err == io.EOF || size > limit:
+			return body, nil
+		case err != nil:
+			return body, err
+		case len(body) < cap(body):
+		case size <= announced:
+			body = slices.Grow(body, int(min(7*size, announced-size)+1))
+		default: // an earlier handler has changed the body and not its length
+			body = slices.Grow(body, len(body))
+		}
 	}
-	if err == nil { // an earlier handler has changed the body and not its length
-		rest, err := io.ReadAll(io.LimitReader(r, limit+1-int64(n)))
-		return append(body, rest...), err
-	}
-	return body[:n], err
 }
 
 // value returns the text of a placeholder. It fails if the upstream might see another.
@@ -179,10 +185,11 @@ func (c *call) value(p placeholder) (string, error) {
 	var values []string
 	switch p.source {
 	case fromBody:
-		v, err := c.jsonBody()
-		if err == nil {
-			v, err = v.Find(p.field)
+		body, err := c.jsonBody()
+		if err != nil {
+			return "", err
 		}
+		v, err := body.Find(p.field)
 		return v.Text(), err
 	case fromResponseBody, fromResponseHeader:
 		return c.exchange.value(p)

@@ -78,7 +78,9 @@ func boltOpener(path string) (storeOpener, error) {
 		return storeOpener{}, fmt.Errorf("the ledger %s is a folder; name a file in it", path)
 	}
 	return storeOpener{key: canonical, open: func() (budget.Store, error) {
-		return boltstore.Open(canonical, boltstore.Options{Log: log})
+		return boltstore.Open(canonical, boltstore.Options{Log: log, Recovered: func(name string) {
+			settlementsTotal.WithLabelValues(name, string(budget.Uncertain)).Inc()
+		}})
 	}}, nil
 }
 

@@ -91,6 +91,7 @@ func TestEveryRecordTellsTheSameStoryAfterAKill(t *testing.T) {
 
 	c.Crash()
 	inFlight()
+	awaitSettlements(t, c, 1, "outcome=uncertain") // which is what the alert watches
 	for range 2 { // recovery must book the lost request only once
 		story := operatorRead(t, c)
 		story.want(t, float64(len(pool.Spends())))

@@ -64,9 +64,36 @@ func (r *reader) done() {
 	readers.Put(r)
 }
 
-// Parse checks a body and returns its value. Its errors are clauses that start
-// with "the body".
-func Parse(body []byte) (Value, error) { return parse(body, nil) }
+// Document is a body that has been checked. The nil Document has no members.
+type Document struct {
+	value Value
+	// members spares Find a second pass over an object, unless it has very many.
+	members []member
+}
+
+type member struct {
+	name  []byte
+	value Value
+}
+
+const maxIndexed = 64
+
+// Parse checks a body. Its errors are clauses that start with "the body".
+func Parse(body []byte) (*Document, error) {
+	members := make([]member, 0, 4)
+	value, err := parse(body, func(name []byte, value Value) {
+		if len(members) <= maxIndexed {
+			members = append(members, member{name, value})
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	if value[0] != '{' || len(members) > maxIndexed {
+		members = nil
+	}
+	return &Document{value, members}, nil
+}
 
 // ParseObject is Parse for a body that must be an object. It passes each member to visit.
 func ParseObject(body []byte, visit func(name []byte, value Value)) error {
@@ -85,7 +112,7 @@ func parse(body []byte, visit func(name []byte, value Value)) (Value, error) {
 	r := read(body)
 	defer r.done()
 	var err error
-	if visit != nil && body[0] == '{' {
+	if body[0] == '{' {
 		err = r.each(body, visit)
 	} else {
 		_, err = r.ReadValue()
@@ -158,12 +185,16 @@ func (v Value) Each(visit func(name []byte, value Value)) {
 // Find returns the value at a path of names and array indexes, joined by dots.
 // Some parsers ignore the case of names, so a name that differs from the one
 // asked for only in case is an error.
-func (v Value) Find(path string) (Value, error) {
+func (d *Document) Find(path string) (Value, error) {
+	if d == nil {
+		return nil, nil
+	}
+	v, members := d.value, d.members
 	for step := range strings.SplitSeq(path, ".") {
 		var found Value
 		var err error
 		array, index := len(v) > 0 && v[0] == '[', 0
-		v.Each(func(name []byte, value Value) {
+		visit := func(name []byte, value Value) {
 			switch {
 			case array && strconv.Itoa(index) == step, !array && string(name) == step:
 				found = value
@@ -171,11 +202,17 @@ func (v Value) Find(path string) (Value, error) {
 				err = fmt.Errorf("the body has the key %.40q, which must be spelled %q", name, step)
 			}
 			index++
-		})
+		}
+		for _, m := range members {
+			visit(m.name, m.value)
+		}
+		if members == nil {
+			v.Each(visit)
+		}
 		if err != nil {
 			return nil, err
 		}
-		v = found
+		v, members = found, nil
 	}
 	return v, nil
 }

@@ -2,6 +2,7 @@ package strictjson
 
 import (
 	"encoding/json"
+	"fmt"
 	"reflect"
 	"strings"
 	"testing"
@@ -29,6 +30,14 @@ func TestFindFollowsNamesAndIndexes(t *testing.T) {
 		if got, err := v.Find(path); err != nil || got.Text() != want {
 			t.Errorf("%s is %q, %v; want %q", path, got, err, want)
 		}
+	}
+	var many strings.Builder
+	for i := range 2 * maxIndexed {
+		fmt.Fprintf(&many, `"%d":0,`, i)
+	}
+	wide, _ := Parse([]byte("{" + many.String() + `"last":7}`))
+	if got, err := wide.Find("last"); err != nil || got.Text() != "7" {
+		t.Errorf("the last of many members is %q, %v", got, err)
 	}
 	if _, err := v.Find("up"); err == nil {
 		t.Error("a name in another case was passed over, though some parsers would take it")

@@ -64,6 +64,7 @@ func (s *Store) recoverLocked(open []openCharge, now budget.Instant) (gaps int) 
 			s.book(entry.Budget).account(line.Limit).spend(entry.At, line.Amount, now)
 		}
 		s.recordLocked(entry)
+		s.recovered(entry.Budget)
 	}
 	for _, charge := range open {
 		book(&charge.entry)

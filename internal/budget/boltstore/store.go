@@ -25,13 +25,16 @@ type Options struct {
 	Clock budget.Clock
 	// Log returns the logger that is current. The default discards.
 	Log func() *zap.Logger
+	// Recovered is told the budget of each charge that a crash has left uncertain.
+	Recovered func(budget string)
 }
 
 // Store is a budget.Store in a file that one process holds.
 type Store struct {
-	log    func() *zap.Logger
-	file   file
-	hasher atomic.Pointer[budget.Hasher] // nil until the file has been loaded
+	log       func() *zap.Logger
+	recovered func(budget string)
+	file      file
+	hasher    atomic.Pointer[budget.Hasher] // nil until the file has been loaded
 
 	wake    chan struct{} // asks for a commit now
 	stop    chan struct{}
@@ -63,8 +66,11 @@ func Open(path string, options Options) (*Store, error) {
 	if options.Log == nil {
 		options.Log = zap.NewNop
 	}
+	if options.Recovered == nil {
+		options.Recovered = func(string) {}
+	}
 	s := &Store{
-		log: options.Log, file: file{path: path}, clock: clock{read: options.Clock},
+		log: options.Log, recovered: options.Recovered, file: file{path: path}, clock: clock{read: options.Clock},
 		wake: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan error, 1),
 		retain: budget.Micros(budget.DefaultRetain.Microseconds()),
 		memory: newMemory(), next: newBatch(), eager: eagerCommits,
