@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -241,10 +242,28 @@ func (l *lane) run(ctx context.Context) {
 	}
 }
 
+// gather lets the requests that are about to arrive join the next call, which
+// costs the server much the same for one as for many. It only yields to work
+// that is ready to run, so it delays nothing on a gateway with time to spare.
+func (l *lane) gather() {
+	for waiting := -1; ; runtime.Gosched() {
+		before := waiting
+		l.mu.Lock()
+		if waiting = before; len(l.queue) == 1 {
+			waiting = len(l.queue[0].jobs)
+		}
+		l.mu.Unlock()
+		if waiting == before {
+			return
+		}
+	}
+}
+
 // exchange makes one call, and reports false if none was wanted.
 func (l *lane) exchange(ctx context.Context) bool {
 	c := &l.call
 	c.reset()
+	l.gather()
 	l.mu.Lock()
 	var b *batch
 	if len(l.queue) > 0 {
