@@ -17,8 +17,8 @@ do
 end
 if stale then return {'stale', clock} end
 -- Scripts do not roll back, so one that fails from here on must not run again.
-local LAST_MS = 24 * 3600 * 1000
-call('SET', LAST, pack('<d', seq), 'PX', LAST_MS)
+local LAST_SECONDS = 30 * 24 * 3600
+call('SET', LAST, pack('<d', seq), 'EX', LAST_SECONDS)
 
 -- An owner is a gateway's hash of requests in flight. The first is the caller's.
 local owners = {}
@@ -227,34 +227,18 @@ end
 input, position = ARGV[2], 1
 while position <= #input do steps[read('<B')]() end
 
-for _, c in ipairs(counters) do
-  if c.revealed == '' and not c.claimed then c.revealed = c.storedRevealed or '' end
-  c.value = encode(c)
-  if c.dirty then save(c, c.value) end
-end
-
 local SWEEP, more = 1000, false
 for _, t in ipairs(tables) do
+  save(t)
   if tidy then
     local faded = call('ZRANGE', t.fading, '-inf', running, 'BYSCORE', 'LIMIT', 0, SWEEP)
-    if #faded > 0 then
-      call('HDEL', t.counters, unpack(faded))
-      call('ZREM', t.live, unpack(faded))
-      call('ZREM', t.fading, unpack(faded))
-    end
+    delete(t, faded)
     more = more or #faded == SWEEP
-  end
-  if t.renew then
-    local last = call('ZRANGE', t.fading, -1, -1, 'WITHSCORES')[2] or running
-    local ms = keepFor + math.floor((last - running) / 1000)
-    for _, key in ipairs({t.counters, t.live, t.fading}) do call('PEXPIRE', key, ms) end
   end
 end
 
 for field, tally in pairs(tallies) do
-  if call('HSET', HISTORY, field, added(call('HGET', HISTORY, field), unpack_('<I4i4', tally))) == 1 then
-    call('PEXPIRE', HISTORY, keepFor)
-  end
+  if call('HSET', HISTORY, field, added(call('HGET', HISTORY, field), unpack_('<I4i4', tally))) == 1 then expire(HISTORY) end
 end
 
 -- A chunk of the journal has the id <serial>-<number of entries>. Past the cap, a
@@ -263,8 +247,8 @@ do
   local counts = {unpack_('<dd', state.entries or pack('<dd', 0, 0))}
   for shelf, chunk in ipairs(chunks) do
     if chunk.count > 0 then
-      call('XADD', SHELVES[shelf], string.format('%.0f-%d', serial, chunk.count), 'at', wall, 'entries', table.concat(chunk))
-      if counts[shelf] == 0 then call('PEXPIRE', SHELVES[shelf], keepFor) end
+      call('XADD', SHELVES[shelf], string.format('%.0f-%d', serial, chunk.count), 'at', integer(wall), 'entries', table.concat(chunk))
+      if counts[shelf] == 0 then expire(SHELVES[shelf]) end
       counts[shelf] = counts[shelf] + chunk.count
     end
   end
@@ -283,7 +267,7 @@ do
       end
     end
     more = more or dropped >= SWEEP
-    if tidy and counts[shelf] > 0 then call('PEXPIRE', SHELVES[shelf], keepFor) end
+    if tidy and counts[shelf] > 0 then expire(SHELVES[shelf]) end
   end
   set('entries', pack('<dd', counts[1], counts[2]))
 end
@@ -293,16 +277,16 @@ local head = {pack('<ddd', serial, wall, running)}
 for i, t in ipairs(tables) do head[i + 1] = pack('<ddI4', t.expires, t.fades, t.window) end
 head = table.concat(head) .. table.concat(verdicts)
 if admitted then
-  local id = string.format('%.0f', seq)
+  local id = integer(seq)
   call('HSET', owners[1], 'head:' .. id, head, 'body:' .. id, ARGV[3])
-  call('PEXPIRE', owners[1], keepFor, 'NX')
+  call('PEXPIRE', owners[1], integer(keepFor), 'NX')
 end
 for i, owner in ipairs(owners) do
   if not (i == 1 and admitted) and call('EXISTS', owner) == 0 then
     call('ZREM', OWNERS, owner)
   elseif i == 1 and (call('ZADD', OWNERS, running, owner) == 1 or tidy) then
-    call('PEXPIRE', OWNERS, keepFor)
-    call('PEXPIRE', owner, keepFor)
+    expire(OWNERS)
+    expire(owner)
   end
 end
 
@@ -320,5 +304,5 @@ do
   call('HSET', STATE, unpack(fields))
 end
 local outcome = pack('<I4c0', #head, head) .. table.concat(moves)
-call('SET', LAST, pack('<d', seq) .. outcome, 'PX', LAST_MS)
+call('SET', LAST, pack('<d', seq) .. outcome, 'EX', LAST_SECONDS)
 return reply(created and 'created' or more and 'more' or 'done', outcome, previous)

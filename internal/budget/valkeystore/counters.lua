@@ -5,6 +5,21 @@ local STATE, LAST, OWNERS, HISTORY, SHELVES = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local SECOND = 1e6
 local call, pack, unpack_ = redis.call, struct.pack, struct.unpack
 
+-- Some servers would write a round number with an exponent.
+local function integer(n) return string.format('%.0f', n) end
+
+-- bulk runs a command with any number of arguments, of which unpack takes only so many.
+local function bulk(command, key, list)
+  local results = {}
+  for from = 1, #list, 1000 do
+    local result = call(command, key, unpack(list, from, math.min(from + 999, #list)))
+    if type(result) == 'table' then
+      for i = 1, #result do results[from + i - 1] = result[i] end
+    end
+  end
+  return results
+end
+
 local input, position = ARGV[1], 1
 local function advance(...)
   position = select(-1, ...)
@@ -25,6 +40,7 @@ local function plus(low, high, addLow, addHigh)
 end
 
 local seq, mayCreate, givenTime, seenWall, seenRunning, least, most, keepFor = read('<dBdddddd')
+local function expire(key, more) call('PEXPIRE', key, integer(keepFor + (more or 0))) end
 
 -- Fields of the state hash, and those that this call changes.
 local state, changed = {}, {}
@@ -77,6 +93,7 @@ for i = 1, read('<I4') do
   tables[i] = {
     counters = KEYS[key], live = KEYS[key + 1], fading = KEYS[key + 2], field = field, refused = refused,
     window = window, expires = expires, fades = running + life, grantExpires = length > 0 and wall + length or expires,
+    loaded = {}, loadedKeys = {},
   }
 end
 
@@ -101,9 +118,8 @@ local function remove(c, i)
   touch(c, i)
 end
 
-local function load(t, key, revealed)
-  local c = {table = t, key = key, revealed = revealed, slots = {}, stored = call('HGET', t.counters, key), intact = 0, expires = 0, fades = 0}
-  if not c.stored then return c end
+local function decode(c, stored)
+  c.stored = stored
   c.storedRevealed, c.start = unpack_('<I4c0', c.stored)
   c.intact = (#c.stored + 1 - c.start) / SLOT_SIZE
   for i = 1, c.intact do
@@ -121,7 +137,6 @@ local function load(t, key, revealed)
       touch(c, i)
     end
   end
-  return c
 end
 
 local function encode(c)
@@ -135,29 +150,55 @@ local function encode(c)
   return table.concat(parts)
 end
 
-local function save(c, value)
-  local t = c.table
-  if value == '' then
-    call('HDEL', t.counters, c.key)
-    call('ZREM', t.live, c.key)
-    call('ZREM', t.fading, c.key)
-    return
+local function delete(t, keys)
+  bulk('HDEL', t.counters, keys)
+  bulk('ZREM', t.live, keys)
+  bulk('ZREM', t.fading, keys)
+end
+
+local function push(list, a, b)
+  local n = #list
+  list[n + 1], list[n + 2] = a, b
+end
+
+-- save writes the counters of a table that have changed.
+local function save(t)
+  local gone, values, live, fading = {}, {}, {}, {}
+  for _, c in ipairs(t.loaded) do
+    -- Only a charge can say that a key is no longer to be revealed.
+    if c.revealed == '' and not c.claimed then c.revealed = c.storedRevealed or '' end
+    c.value = encode(c)
+    if c.dirty and c.value == '' then
+      gone[#gone + 1] = c.key
+    elseif c.dirty then
+      push(values, c.key, c.value)
+      local expires, fades = extent(c)
+      if expires ~= c.expires then push(live, integer(expires), c.key) end
+      if fades ~= c.fades then push(fading, integer(fades), c.key) end
+    end
   end
-  call('HSET', t.counters, c.key, value)
-  local expires, fades = extent(c)
-  if expires ~= c.expires then call('ZADD', t.live, expires, c.key) end
-  if fades ~= c.fades then
-    call('ZADD', t.fading, fades, c.key)
-    t.renew = true
+  delete(t, gone)
+  bulk('HSET', t.counters, values)
+  bulk('ZADD', t.live, live)
+  bulk('ZADD', t.fading, fading)
+  if #fading > 0 then
+    local life = (call('ZRANGE', t.fading, -1, -1, 'WITHSCORES')[2] - running) / 1000
+    for _, key in ipairs({t.counters, t.live, t.fading}) do expire(key, life) end
   end
 end
 
--- Each keyed table's overflow counter comes before its others.
 local counters = {}
 for i = 1, read('<I4') do
   local t, overflow, key, revealed = read('<I4BI4c0I4c0')
-  counters[i] = load(tables[t], key, revealed)
-  if overflow == 1 then tables[t].overflow = counters[i] end
+  t = tables[t]
+  local c = {table = t, key = key, revealed = revealed, slots = {}, intact = 0, expires = 0, fades = 0}
+  counters[i], t.loaded[#t.loaded + 1], t.loadedKeys[#t.loadedKeys + 1] = c, c, key
+  if overflow == 1 then t.overflow = c end
+end
+for _, t in ipairs(tables) do
+  for i, stored in ipairs(bulk('HMGET', t.counters, t.loadedKeys)) do
+    if stored then decode(t.loaded[i], stored) end
+  end
 end
 
 -- net returns the use that counts, less the grants.
@@ -179,9 +220,9 @@ local function counterFor(c, maxKeys)
   if maxKeys == 0 or isLive(c) then return c end
   if not t.keys then
     t.keys = call('ZCOUNT', t.live, wall + 1, '+inf')
-    for _, other in ipairs(counters) do
-      if other.table == t and other.expires > wall then t.keys = t.keys - 1 end
-      if other.table == t and other ~= t.overflow and isLive(other) then t.keys = t.keys + 1 end
+    for _, other in ipairs(t.loaded) do
+      if other.expires > wall then t.keys = t.keys - 1 end
+      if other ~= t.overflow and isLive(other) then t.keys = t.keys + 1 end
     end
   end
   return t.keys < maxKeys and c or t.overflow

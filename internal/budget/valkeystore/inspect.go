@@ -152,7 +152,7 @@ func (s *Store) checkServers(ctx context.Context) error {
 }
 
 func (s *Store) checkServer(ctx context.Context, address string, node valkey.Client, advise bool) error {
-	settings, err := readSettings(ctx, node, advise)
+	settings, err := s.readSettings(ctx, node, advise)
 	if err != nil {
 		return err
 	}
@@ -184,8 +184,8 @@ func (s *Store) checkServer(ctx context.Context, address string, node valkey.Cli
 }
 
 // readSettings reads what the server lets us. Hosted servers often forbid
-// CONFIG, so that is asked only once, or if INFO is forbidden too.
-func readSettings(ctx context.Context, node valkey.Client, all bool) (map[string]string, error) {
+// CONFIG, so that is asked only once, or if INFO is not enough.
+func (s *Store) readSettings(ctx context.Context, node valkey.Client, all bool) (map[string]string, error) {
 	settings := map[string]string{}
 	info, err := node.Do(ctx, node.B().Info().Build()).ToString()
 	if isDisconnect(err) {
@@ -201,13 +201,14 @@ func readSettings(ctx context.Context, node valkey.Client, all bool) (map[string
 			settings["maxmemory-policy"] = value
 		case "aof_enabled":
 			settings["appendonly"] = map[string]string{"0": "no", "1": "yes"}[value]
-		case "loading":
+		case "loading", "async_loading":
 			if value == "1" { // it reports no AOF while it reads one
 				return nil, errors.New("the server is loading its data")
 			}
 		}
 	}
-	if all || err != nil {
+	// A replica turns its AOF off while it copies its primary.
+	if all || err != nil || s.config.requireAOF && settings["appendonly"] == "no" {
 		config, err := node.Do(ctx, node.B().ConfigGet().Parameter("maxmemory-policy", "appendonly", "appendfsync").Build()).AsStrMap()
 		if isDisconnect(err) {
 			return nil, err
