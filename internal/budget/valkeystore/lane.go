@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -16,9 +17,6 @@ import (
 const (
 	// maxBatch bounds the time for which one call keeps the server to itself.
 	maxBatch = 256
-	// After a call for busyBatch jobs or more, the next waits up to gatherFor.
-	busyBatch = 8
-	gatherFor = time.Millisecond
 	// retryEvery is the pause between attempts to reach a server that is down.
 	retryEvery = 100 * time.Millisecond
 	// grace is how long keys outlive their use. Gateways delete what has faded
@@ -41,9 +39,6 @@ type lane struct {
 	owner string // the key of the hash that lists our requests in flight
 	seq   int64
 	call  call
-	// lastBatch is the number of jobs in the last call.
-	lastBatch int
-	gathering *time.Timer
 
 	mu      sync.Mutex
 	tables  map[budget.TableID]*table
@@ -99,7 +94,6 @@ func newLane(s *Store, name string) *lane {
 	}
 	l.call = call{lane: l, numbers: map[counterID]int{}}
 	l.settlements.linger.fire, l.refusals = l.hurry, newRefusals(l.hurry)
-	l.gathering = time.NewTimer(gatherFor)
 	l.startAfresh()
 	return l
 }
@@ -178,9 +172,7 @@ func (l *lane) awaitUnlock(j *job) error {
 		l.signal()
 	}
 	b := l.queue[len(l.queue)-1]
-	if b.jobs = append(b.jobs, j); l.enoughLocked() {
-		l.signal()
-	}
+	b.jobs = append(b.jobs, j)
 	l.mu.Unlock()
 	<-b.done
 	if b.err != nil {
@@ -250,45 +242,17 @@ func (l *lane) run(ctx context.Context) {
 	}
 }
 
-// gather waits a moment, on a busy lane, for more requests to join the next
-// call, which costs the server much the same for one as for many.
-func (l *lane) gather() {
-	if l.lastBatch < busyBatch {
-		return
-	}
-	l.gathering.Reset(gatherFor)
-	defer l.gathering.Stop()
-	for {
-		l.mu.Lock()
-		enough := l.enoughLocked()
-		l.mu.Unlock()
-		if enough {
-			return
-		}
-		select {
-		case <-l.wake:
-		case <-l.gathering.C:
-			return
-		}
-	}
-}
-
-// enoughLocked reports whether most of the budget's callers are waiting, so that
-// there are too few others to wait for.
-func (l *lane) enoughLocked() bool {
-	return len(l.queue) > 0 && len(l.queue[0].jobs) >= min(maxBatch, max(busyBatch, 3*l.inFlight))
-}
-
 // exchange makes one call, and reports false if none was wanted.
 func (l *lane) exchange(ctx context.Context) bool {
 	c := &l.call
 	c.reset()
-	l.gather()
+	// A call costs the server much the same for one request as for many, so let
+	// those that are ready to run join it.
+	runtime.Gosched()
 	l.mu.Lock()
 	var b *batch
-	if l.lastBatch = 0; len(l.queue) > 0 {
+	if len(l.queue) > 0 {
 		b, l.queue = l.queue[0], l.queue[1:]
-		l.lastBatch = len(b.jobs)
 	} else if !l.due || ctx.Err() != nil {
 		l.mu.Unlock()
 		return false
