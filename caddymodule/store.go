@@ -78,10 +78,13 @@ func boltOpener(path string) (storeOpener, error) {
 		return storeOpener{}, fmt.Errorf("the ledger %s is a folder; name a file in it", path)
 	}
 	return storeOpener{key: canonical, open: func() (budget.Store, error) {
-		return boltstore.Open(canonical, boltstore.Options{Log: log, Recovered: func(name string) {
-			settlementsTotal.WithLabelValues(name, string(budget.Uncertain)).Inc()
-		}})
+		return boltstore.Open(canonical, boltstore.Options{Log: log, Recovered: countRecovered})
 	}}, nil
+}
+
+// countRecovered counts a charge that a crash has left uncertain.
+func countRecovered(name string) {
+	settlementsTotal.WithLabelValues(name, string(budget.Uncertain)).Inc()
 }
 
 // resolve follows the links in as much of a path as exists.

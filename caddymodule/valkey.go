@@ -26,7 +26,7 @@ func valkeyOpener(location string) (storeOpener, error) {
 	if err != nil {
 		return storeOpener{}, fmt.Errorf("store valkey: %w", err)
 	}
-	options := valkeystore.Options{Log: log}
+	options := valkeystore.Options{Log: log, Recovered: countRecovered}
 	if config.Import != "" {
 		if _, err := os.Stat(config.Import); err != nil {
 			return storeOpener{}, fmt.Errorf("store valkey: %w; if that ledger has been imported, take import out of the URL", err)

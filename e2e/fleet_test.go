@@ -108,6 +108,13 @@ func TestAFleetDeliversExactlyTheLimitWhileAGatewayIsKilledAndTheStoreRestarts(t
 	fleetAcquire(fleet[2]).Want(t, 429)
 	harness.Eventually(t, "the killed gateway's requests to be settled", func() bool { return operatorRead(t, fleet[2]).outcomes["pending"] == 0 })
 	story := operatorRead(t, fleet[2])
+	harness.Eventually(t, "a gateway to count them, for the alert", func() bool {
+		var counted float64
+		for _, c := range fleet {
+			counted += c.Metrics().Sum("caddy_budget_settlements_total", "outcome=uncertain")
+		}
+		return counted >= 7
+	})
 	if story.want(t, 50); story.outcomes["uncertain"] < 7 || story.outcomes["kept"] == 0 {
 		t.Errorf("the journal has %v", story.outcomes)
 	}

@@ -284,7 +284,7 @@ end
 for i, owner in ipairs(owners) do
   if not (i == 1 and admitted) and call('EXISTS', owner) == 0 then
     call('ZREM', OWNERS, owner)
-  elseif i == 1 and (call('ZADD', OWNERS, running, owner) == 1 or tidy) then
+  elseif i == 1 and (call('ZADD', OWNERS, serial, owner) == 1 or tidy) then
     expire(OWNERS)
     expire(owner)
   end

@@ -223,24 +223,44 @@ func TestAFloodIsRefusedLocallyAndRoomFromElsewhereIsNoticedWithinASecond(t *tes
 func TestTheRequestsOfAKilledGatewayAreJournalledAsUncertainOnce(t *testing.T) {
 	t.Parallel()
 	server, l := valkeytest.Start(t), hourly("n", 4*one, budget.ByOrigin)
-	killed, slow := open(t, server.URL(), Options{}, l), open(t, server.URL(), Options{}, l)
-	survivor := open(t, server.URL(), Options{}, l)
+	var recovered atomic.Int64
+	options := Options{Recovered: func(string) { recovered.Add(1) }}
+	killed, slow, survivor := open(t, server.URL(), options, l), open(t, server.URL(), options, l), open(t, server.URL(), options, l)
 	killed.admit(charge(l, "k", one))
 	killed.admit(charge(l, "k", 2*one))
 	reservation, r := slow.admit(charge(l, "k", one))
 	killed.kill()
 	survivor.wantOutcomes("[pending:3]")
 
-	harness.Eventually(t, "the lease to end", func() bool { return strings.Contains(survivor.outcomes(), "uncertain:2") })
+	harness.Eventually(t, "the lease to end", func() bool { return recovered.Load() > 0 })
 	must(t, settle(t, reservation, r, budget.Refunded)) // a gateway that lives keeps its requests
 	survivor.wantOutcomes("[refunded:1 uncertain:2]")
 	if s := survivor.standing(charge(l, "k", 2*one)); s.Used != 3*one || s.InFlight {
 		t.Errorf("the counter stands at %+v", s)
 	}
 	summary, err := survivor.Summary(t.Context(), []*budget.Limit{l})
-	if must(t, err); summary.Limits[0].Spent != 3*one {
-		t.Errorf("spent %s, want 3", summary.Limits[0].Spent)
+	if must(t, err); summary.Limits[0].Spent != 3*one || recovered.Load() != 2 {
+		t.Errorf("spent %s and recovered %d requests, want 3 and 2", summary.Limits[0].Spent, recovered.Load())
 	}
+}
+
+func TestAnOutageLongerThanTheLeaseVoidsNoRefund(t *testing.T) {
+	t.Parallel()
+	server, l := valkeytest.Start(t), hourly("n", 4*one)
+	relay := newRelay(t, server.Addr)
+	busy, idle := open(t, relay.url, Options{}, l), open(t, server.URL(), Options{}, l)
+	reservation, r := busy.admit(charge(l, "", one))
+	time.Sleep(2 * time.Second) // for the idle one to see that request
+	server.Kill()
+	relay.cut.Store(true)
+	time.Sleep((leaseBeats + 1) * time.Second)
+	server.Start()
+	time.Sleep(2 * time.Second) // the idle one is back first
+	relay.cut.Store(false)
+
+	busy.wantUsed(l, "", one)
+	must(t, settle(t, reservation, r, budget.Refunded))
+	idle.wantUsed(l, "", 0)
 }
 
 func TestASettlementThatComesAfterAnotherGatewaysOnlyAddsCost(t *testing.T) {
@@ -252,7 +272,7 @@ func TestASettlementThatComesAfterAnotherGatewaysOnlyAddsCost(t *testing.T) {
 	lane, _ := other.lane("api")
 	owners, err := lane.owners(t.Context())
 	must(t, err)
-	must(t, lane.closeFlights(t.Context(), owners[0].Member))
+	must(t, lane.takeOver(t.Context(), owners[0].Member))
 
 	must(t, settle(t, refund, refunded, budget.Refunded))
 	cost.Charges[0].Final = 10 * one
@@ -338,9 +358,17 @@ func TestWhatIsPastTheRetentionIsDeletedFromTheServer(t *testing.T) {
 	g := open(t, server.URL(), Options{Clock: clock.Now, lendClock: true}, l)
 	g.mustSpend(charge(l, "", one))
 	g.wantOutcomes("[kept:1]")
-	clock.Advance(budget.DefaultRetain + 2*time.Hour)
-	k := keysOf(DefaultPrefix, "api")
-	harness.Eventually(t, "journal and history to be deleted", func() bool {
-		return server.Do("XLEN", k.shelves[shelfMain]) == int64(0) && server.Do("EXISTS", k.history) == int64(0)
-	})
+	lane, _ := g.lane("api")
+	u := upkeep{lane: lane}
+	wantKept := func(when string, want int64) {
+		must(t, u.tidy(t.Context()))
+		if chunks, history := server.Do("XLEN", lane.keys.shelves[shelfMain]), server.Do("EXISTS", lane.keys.history); chunks != want || history != want {
+			t.Errorf("%s: %d chunks of journal and %d histories, want %d of each", when, chunks, history, want)
+		}
+	}
+	wantKept("at first", 1)
+	clock.Advance(budget.DefaultRetain - time.Hour)
+	wantKept("within the retention", 1)
+	clock.Advance(3 * time.Hour)
+	wantKept("past it", 0)
 }

@@ -183,6 +183,8 @@ type relay struct {
 	// lose is how many more replies to a budget's script it drops, with their connections.
 	lose  atomic.Int64
 	delay atomic.Int64
+	// cut closes new connections at once.
+	cut atomic.Bool
 }
 
 func newRelay(t *testing.T, target string) *relay {
@@ -204,6 +206,9 @@ func newRelay(t *testing.T, target string) *relay {
 
 func (r *relay) serve(client net.Conn, target string) {
 	defer client.Close()
+	if r.cut.Load() {
+		return
+	}
 	server, err := net.Dial("tcp", target)
 	if err != nil {
 		return

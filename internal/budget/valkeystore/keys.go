@@ -17,7 +17,7 @@ type keys struct {
 	// state is a hash of the clock, the pause and the fields named below.
 	state string
 	// owners is a sorted set of the hashes in which gateways list their requests
-	// in flight, each with the running time of its gateway's last call.
+	// in flight, each with the serial of its gateway's last call.
 	owners  string
 	history string
 	// shelves are the journal's two streams.

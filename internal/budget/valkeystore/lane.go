@@ -60,8 +60,6 @@ type lane struct {
 type contact struct {
 	clock          serverClock // zero before the first
 	sent, received budget.Micros
-	// steadySince is when the server last began to answer.
-	steadySince budget.Micros
 }
 
 // batch is the jobs that one call will do.
@@ -387,9 +385,6 @@ func (l *lane) answered(r *reply, sent budget.Instant) {
 	l.mu.Lock()
 	c := &l.contact
 	known, troubled := c.clock.serial != 0, l.cause != nil
-	if troubled || !known {
-		c.steadySince = received
-	}
 	c.clock, c.sent, c.received = r.clock, sent.Running, received
 	l.down, l.cause, l.paused = nil, nil, r.paused
 	l.refreshLocked(r, sent.Running)

@@ -36,6 +36,8 @@ type Options struct {
 	Clock budget.Clock
 	// Log returns the logger that is current. The default discards.
 	Log func() *zap.Logger
+	// Recovered is told the budget of each charge that a gateway which has gone left uncertain.
+	Recovered func(budget string)
 	// Import, if set, reads a ledger whose live use this one takes over, once.
 	// Nothing is admitted until that is done.
 	Import func() (*budget.Snapshot, error)
@@ -88,6 +90,9 @@ func Open(config Config, options Options) *Store {
 	}
 	if options.Log == nil {
 		options.Log = zap.NewNop
+	}
+	if options.Recovered == nil {
+		options.Recovered = func(string) {}
 	}
 	options.journalCap = cmp.Or(options.journalCap, budget.JournalCap)
 	options.configureWait = cmp.Or(options.configureWait, configureWait)

@@ -7,27 +7,44 @@ import (
 	"time"
 
 	"github.com/valkey-io/valkey-go"
+	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
 const (
-	// lease is how long a gateway may be silent before others settle its
-	// requests in flight as uncertain.
-	lease = 5 * budget.Second
-	// idleBeats is how many seconds pass between upkeeps while nothing is in flight.
-	idleBeats = 5
-	// historyEvery is the running time between two prunings of the history.
+	// leaseBeats is for how many seconds a gateway may be silent, while the server
+	// answers, before others settle its requests in flight as uncertain.
+	leaseBeats = 5
+	// tidyBeats is how many seconds pass between two tidyings.
+	tidyBeats = 5
+	// historyEvery is the time between two prunings of the history.
 	historyEvery = 3600 * budget.Second
 )
 
-// keepUp renews the lane's lease, and cleans up after the budget. A step that
-// fails is tried again at the next beat, and the lane logs the outage.
+// upkeep is what a lane's cleaning up remembers from one beat to the next.
+type upkeep struct {
+	*lane
+	// silences holds the gateways that have requests in flight.
+	silences map[string]silence
+	// first is the first time on the server's wall clock and this gateway's running one.
+	first           budget.Instant
+	historyPrunedAt budget.Micros
+}
+
+// silence is for how many beats in a row a gateway's last call has been the same.
+type silence struct {
+	serial float64
+	beats  int
+}
+
+// keepUp cleans up after the budget. A step that fails is tried again later, and
+// the lane logs the outage.
 func (l *lane) keepUp(ctx context.Context) {
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
-	var u upkeep
-	for beat := 1; ; beat++ {
+	u := upkeep{lane: l}
+	for beat := 0; ; beat++ {
 		select {
 		case <-ticker.C:
 		case <-ctx.Done():
@@ -35,75 +52,92 @@ func (l *lane) keepUp(ctx context.Context) {
 		}
 		l.mu.Lock()
 		l.forgetOldLocked(l.store.clock())
-		busy := l.inFlight > 0
 		l.mu.Unlock()
-		if busy {
-			l.hurry()
-		}
-		if busy || u.othersInFlight || beat%idleBeats == 1 {
-			_ = u.run(ctx, l)
+		_ = u.reap(ctx)
+		if beat%tidyBeats == 0 {
+			_ = u.tidy(ctx)
 		}
 	}
 }
 
-type upkeep struct {
-	othersInFlight bool
-	// first is the first time on the server's wall clock and this gateway's running one.
-	first           budget.Instant
-	historyPrunedAt budget.Micros
-}
-
-func (u *upkeep) run(ctx context.Context, l *lane) error {
-	s := l.store
-	state, err := s.hash(ctx, l.keys.state)
+func (u *upkeep) tidy(ctx context.Context) error {
+	s := u.store
+	clock, state, err := u.readState(ctx)
 	if err != nil {
 		return err
 	}
-	l.mu.Lock()
-	contact := l.contact
-	l.mu.Unlock()
-	if u.first.Wall == 0 && contact.clock.serial != 0 {
-		u.first = budget.Instant{Wall: contact.clock.Wall, Running: contact.sent}
+	running := s.clock().Running
+	if u.first.Wall == 0 {
+		u.first = budget.Instant{Wall: clock.Wall, Running: running}
 	}
 	// A wall clock that jumps ahead while we run deletes nothing.
-	horizon := min(contact.clock.Wall, u.first.Wall+contact.sent-u.first.Running) - s.retain()
-
-	var clock serverClock
-	var self string
+	horizon := min(clock.Wall, u.first.Wall+running-u.first.Running) - s.retain()
 	for more := true; more; {
-		if err := l.do(func(c *call) {
+		if err := u.do(func(c *call) {
 			for field := range state {
-				if id, ok := parseTableField(l.name, field); ok {
-					numberIn(&c.tables, l.table(id))
+				if id, ok := parseTableField(u.name, field); ok {
+					numberIn(&c.tables, u.table(id))
 				}
 			}
 			c.step(stepTidy).times(horizon)
-			self = c.owners[0]
-		}, func(r *reply) { clock, more = r.clock, r.status == statusMore }); err != nil {
+		}, func(r *reply) { more = r.status == statusMore }); err != nil {
 			return err
 		}
 	}
-	err = errors.Join(s.register(ctx, l.name), u.reap(ctx, l, self, clock.Running))
-	if horizon > 0 && horizon-u.historyPrunedAt >= min(historyEvery, s.retain()) {
+	if horizon-u.historyPrunedAt >= min(historyEvery, s.retain()) {
+		if err := u.pruneHistory(ctx, horizon); err != nil {
+			return err
+		}
 		u.historyPrunedAt = horizon
-		err = errors.Join(err, l.pruneHistory(ctx, horizon))
+	}
+	return s.register(ctx, u.name)
+}
+
+// reap settles the requests of gateways that have gone. An outage starts the
+// count of their silence anew, so that they have time to come back from it.
+func (u *upkeep) reap(ctx context.Context) error {
+	owners, err := u.owners(ctx)
+	before := u.silences
+	u.silences = map[string]silence{}
+	if len(owners) > 0 {
+		// This shows that we live, and that the others could: a server that answers
+		// may still refuse to write, as when it is out of memory.
+		if _, err := u.sync(); err != nil {
+			return err
+		}
+	}
+	for _, owner := range owners {
+		now := silence{serial: owner.Score}
+		if last := before[owner.Member]; last.serial == now.serial {
+			now.beats = last.beats + 1
+		}
+		if u.silences[owner.Member] = now; now.beats >= leaseBeats {
+			err = errors.Join(err, u.takeOver(ctx, owner.Member))
+		}
 	}
 	return err
 }
 
-// reap settles the requests of gateways that have gone.
-func (u *upkeep) reap(ctx context.Context, l *lane, self string, running budget.Micros) error {
-	owners, err := l.owners(ctx)
-	owners = slices.DeleteFunc(owners, func(owner valkey.ZScore) bool { return owner.Member == self })
-	u.othersInFlight = len(owners) > 0
-	l.mu.Lock()
-	// After an outage, the others get as long to come back as they would have had.
-	steady := l.cause == nil && l.contact.received-l.contact.steadySince >= lease
-	l.mu.Unlock()
-	for _, owner := range owners {
-		if steady && running-budget.Micros(owner.Score) >= lease {
-			err = errors.Join(err, l.closeFlights(ctx, owner.Member))
+// takeOver settles a silent gateway's requests. That happens once whoever does
+// it, and the claim is so that it is also reported once.
+func (l *lane) takeOver(ctx context.Context, owner string) error {
+	claimed, err := ask(ctx, l.store, func(ctx context.Context, c valkey.Client) (bool, error) {
+		err := c.Do(ctx, c.B().Set().Key(owner+":claim").Value("1").Nx().ExSeconds(leaseBeats).Build()).Error()
+		if valkey.IsValkeyNil(err) {
+			return false, nil
 		}
+		return true, err
+	})
+	if err != nil || !claimed {
+		return err
+	}
+	n, err := l.closeFlights(ctx, owner)
+	if n > 0 {
+		l.store.log().Warn("a gateway has stopped or lost the server; what it may have spent stays charged, and is journalled as uncertain",
+			zap.String("budget", l.name), zap.Int("requests_in_flight", n))
+	}
+	for range n {
+		l.store.options.Recovered(l.name)
 	}
 	return err
 }
@@ -114,19 +148,19 @@ func (l *lane) owners(ctx context.Context) ([]valkey.ZScore, error) {
 	})
 }
 
-// closeFlights settles all that an owner has open as uncertain.
-func (l *lane) closeFlights(ctx context.Context, owner string) error {
+// closeFlights settles all that an owner has open as uncertain, and returns how many requests that is.
+func (l *lane) closeFlights(ctx context.Context, owner string) (int, error) {
 	fields, err := l.store.hash(ctx, owner)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	open, err := l.restoreAll(owner, fields)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	slices.SortFunc(open, func(a, b reservation) int { return a.position().compare(b.position()) })
 	l.settleAll(open, budget.Uncertain)
-	return l.do(func(c *call) { numberIn(&c.owners, owner) }, nil)
+	return len(open), l.do(func(c *call) { numberIn(&c.owners, owner) }, nil)
 }
 
 func (l *lane) pruneHistory(ctx context.Context, horizon budget.Micros) error {
@@ -157,7 +191,7 @@ func (l *lane) finish(ctx context.Context) error {
 		return err
 	}
 	if open {
-		if err := l.closeFlights(ctx, self); err != nil {
+		if _, err := l.closeFlights(ctx, self); err != nil {
 			return err
 		}
 	}
