@@ -4,9 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -60,29 +58,6 @@ type lane struct {
 type contact struct {
 	clock          serverClock // zero before the first
 	sent, received budget.Micros
-}
-
-// batch is the jobs that one call will do.
-type batch struct {
-	jobs  []*job
-	timer *time.Timer
-	done  chan struct{}
-	// mu guards the data of the jobs, which their callers take back once over is set.
-	mu   sync.Mutex
-	over bool
-	err  error
-}
-
-// job is a caller's part in a call: a request to judge, or else steps to write
-// and a reply to read.
-type job struct {
-	reservation
-	reserving bool
-	// recent asks that the request's counters be remembered.
-	recent bool
-	write  func(*call)
-	read   func(*reply)
-	err    error
 }
 
 func newLane(s *Store, name string) *lane {
@@ -144,41 +119,6 @@ func (l *lane) nowLocked(local budget.Instant) budget.Instant {
 	return now
 }
 
-// do has a call made with the steps that write adds, and passes its reply to
-// read. Either may be nil.
-func (l *lane) do(write func(*call), read func(*reply)) error {
-	l.mu.Lock()
-	return l.awaitUnlock(&job{write: write, read: read})
-}
-
-// sync writes all that the lane has put off, and returns the budget's time.
-func (l *lane) sync() (clock serverClock, err error) {
-	err = l.do(nil, func(r *reply) { clock = r.clock })
-	return clock, err
-}
-
-// awaitUnlock queues a job, lets go of the lock, and waits for the job.
-func (l *lane) awaitUnlock(j *job) error {
-	if err := l.down; err != nil {
-		l.mu.Unlock()
-		return err
-	}
-	if n := len(l.queue); n == 0 || len(l.queue[n-1].jobs) == maxBatch {
-		b := &batch{jobs: make([]*job, 0, 32), done: make(chan struct{})}
-		b.timer = time.AfterFunc(budget.Patience, func() { l.giveUp(b) })
-		l.queue = append(l.queue, b)
-		l.signal()
-	}
-	b := l.queue[len(l.queue)-1]
-	b.jobs = append(b.jobs, j)
-	l.mu.Unlock()
-	<-b.done
-	if b.err != nil {
-		return b.err
-	}
-	return j.err
-}
-
 func (l *lane) signal() {
 	select {
 	case l.wake <- struct{}{}:
@@ -192,40 +132,6 @@ func (l *lane) hurry() {
 	l.due = true
 	l.mu.Unlock()
 	l.signal()
-}
-
-var errSlow = fmt.Errorf("no answer within %s", budget.Patience)
-
-// giveUp fails a batch that has waited too long, and with it all later jobs
-// until the server answers.
-func (l *lane) giveUp(b *batch) {
-	b.unlessOver(func() {
-		l.mu.Lock()
-		if l.cause == nil {
-			l.cause = l.store.unavailable(errSlow)
-		}
-		l.down, b.err = l.cause, l.cause
-		l.queue = slices.DeleteFunc(l.queue, func(other *batch) bool { return other == b })
-		l.mu.Unlock()
-		l.store.troubles.begin(l, b.err)
-		b.end()
-	})
-}
-
-// unlessOver runs use if the batch's callers are still waiting, and reports whether they were.
-func (b *batch) unlessOver(use func()) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.over {
-		return false
-	}
-	use()
-	return true
-}
-
-func (b *batch) end() {
-	b.over = true
-	close(b.done)
 }
 
 func (l *lane) run(ctx context.Context) {
@@ -283,21 +189,6 @@ func (l *lane) exchange(ctx context.Context) bool {
 		f.giveBack(c.describedBody())
 	}
 	return true
-}
-
-func (b *batch) write(c *call) {
-	for _, j := range b.jobs {
-		if j.write != nil {
-			j.write(c)
-		}
-	}
-	for _, reserving := range [...]bool{true, false} {
-		for _, j := range b.jobs {
-			if j.request != nil && j.reserving == reserving {
-				j.offset = c.request(j.request, reserving)
-			}
-		}
-	}
 }
 
 var errInterrupted = errors.New("the server failed in the middle of a script")

@@ -83,6 +83,16 @@ func TestASentinelWithoutAMasterSetIsNamedAsSuch(t *testing.T) {
 	open(t, valkeytest.Replicate(t).Sentinel.URL(), Options{}, l).wantUnavailable(l, "add ?master_set=")
 }
 
+func TestASentinelAndItsPrimaryEachGetTheirOwnPassword(t *testing.T) {
+	t.Parallel()
+	servers, l := valkeytest.Replicate(t), hourly("n", 10*one)
+	servers.Primary.Do(strings.Fields("ACL SETUSER gateway on >first ~caddy-budget:* +@all -@dangerous +info +role")...)
+	servers.Sentinel.Do("ACL", "SETUSER", "default", ">second")
+	url := strings.Replace(servers.URL(), "//", "//gateway:first@", 1)
+	open(t, url, Options{}, l).wantUnavailable(l, "NOAUTH")
+	open(t, url+"&sentinel_password=second", Options{}, l).mustSpend(charge(l, "", one))
+}
+
 func TestAPasswordIsUsedAndNeverShown(t *testing.T) {
 	t.Parallel()
 	l := hourly("n", 10*one)
