@@ -97,7 +97,7 @@ type contender func(time.Duration) (done int, took time.Duration)
 
 // slice is how long one contender runs before the other has its turn, so that
 // whatever else the machine does falls on both alike.
-const slice = 250 * time.Millisecond
+const slice = 200 * time.Millisecond
 
 // compare prints the median rates of two contenders, and of their ratio.
 func (b *bench) compare(name, against, target string, ours, theirs contender) {

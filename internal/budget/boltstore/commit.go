@@ -11,7 +11,9 @@ import (
 
 const (
 	// tick is how late a change that nobody waits for may be written.
-	tick = 100 * time.Millisecond
+	tick = 250 * time.Millisecond
+	// gatherFor is the longest that a commit waits for more callers.
+	gatherFor = 2 * time.Millisecond
 	// heartbeat is how often an idle store commits, to record its running time.
 	heartbeat = 60 * budget.Second
 	// eagerCommits is the most that Store.eager holds.
@@ -32,9 +34,20 @@ type batch struct {
 	once     sync.Once
 	watchdog *time.Timer // set once somebody waits
 	hurried  bool
+	// full is closed once enough callers are waiting, if the committer has asked for that.
+	full              chan struct{}
+	waiters, expected int
+	gatheringSince    budget.Micros
 }
 
 func newBatch() *batch { return &batch{done: make(chan struct{})} }
+
+// enough reports whether all who are expected have joined, or half have and the
+// rest are slow to: then they keep the processors busy while the disk works.
+func (b *batch) enough(running budget.Micros) bool {
+	const prompt = 300 * budget.Second / 1e6
+	return b.waiters >= b.expected || 2*b.waiters >= b.expected && running-b.gatheringSince > prompt
+}
 
 func (b *batch) finish(err error) {
 	b.once.Do(func() {
@@ -76,6 +89,10 @@ func (s *Store) nudgeLocked() {
 // awaitLocked returns the commit that will hold every change made so far.
 func (s *Store) awaitLocked() *batch {
 	b := s.next
+	if b.waiters++; b.full != nil && b.enough(s.clock.last.Running) {
+		close(b.full)
+		b.full = nil
+	}
 	if b.watchdog == nil {
 		b.watchdog = time.AfterFunc(budget.Patience, func() { b.finish(errStalled) })
 		s.hurryLocked()
@@ -131,12 +148,14 @@ func (s *Store) retry(attempt func() error) bool {
 func (s *Store) commitUntilStopped() error {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
+	gathering := time.NewTimer(gatherFor)
 	var w writing
 	for {
 		select {
 		case <-s.stop:
 			return s.commit(&w)
 		case <-s.wake:
+			s.gather(gathering)
 		case <-ticker.C:
 			if !s.due(&w) {
 				continue
@@ -147,8 +166,28 @@ func (s *Store) commitUntilStopped() error {
 			if !s.retry(func() error { return s.file.rewrite(&w.segment) }) {
 				return err
 			}
-			s.wrote(&w)
+			s.wrote(&w, 0)
 		}
+	}
+}
+
+// gather gives those whom the last commit served a moment to come back and join
+// this one, since a commit costs about the same for one as for many. A lone
+// caller is all that is expected, and so is never delayed.
+func (s *Store) gather(timer *time.Timer) {
+	s.mu.Lock()
+	b := s.next
+	if b.waiters == 0 || b.waiters >= b.expected {
+		s.mu.Unlock()
+		return
+	}
+	full := make(chan struct{})
+	b.full, b.gatheringSince = full, s.nowLocked().Running
+	s.mu.Unlock()
+	timer.Reset(gatherFor)
+	select {
+	case <-full:
+	case <-timer.C:
 	}
 }
 
@@ -159,7 +198,7 @@ func (s *Store) due(last *writing) bool {
 	s.reviewLeasesLocked(now)
 	dirty := s.dirty
 	if !dirty {
-		s.eager = eagerCommits
+		s.eager = min(s.eager+2, eagerCommits)
 	}
 	s.mu.Unlock()
 	return dirty || now.Running-last.segment.at.Running > heartbeat || s.file.untidy || s.file.check() != nil
@@ -190,7 +229,7 @@ func (s *Store) commit(w *writing) error {
 		}
 	}
 	if err == nil {
-		s.wrote(w)
+		s.wrote(w, b.waiters)
 	} else {
 		s.fail(err) // before the waiters wake, so that no more join them
 	}
@@ -201,12 +240,10 @@ func (s *Store) commit(w *writing) error {
 	return err
 }
 
-func (s *Store) wrote(w *writing) {
-	if len(w.leases) == 0 {
-		return
-	}
+func (s *Store) wrote(w *writing, served int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.next.expected = s.next.waiters + served
 	for _, l := range w.leases {
 		l.disk = l.writing
 	}
