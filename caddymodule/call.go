@@ -6,7 +6,7 @@ import (
 	"encoding/hex"
 	"math/rand/v2"
 	"net/http"
-	"strings"
+	"sync"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -23,54 +23,57 @@ type call struct {
 	*Handler
 	r    *http.Request
 	repl *caddy.Replacer
-	// earlier is the call before this one on the same request. Unless it has
-	// ended, this one runs inside it.
-	earlier *call
-	ended   bool
+	*visit
 	// stopped says that a budget inside this one kept the request from the upstream.
 	stopped bool
+	// refused says that a limit had no room.
+	refused bool
 
 	store  budget.Store // nil once released
 	hasher *budget.Hasher
 
 	origin  origin.Origin
-	bucket  string
-	size    string
 	order   swarm.Order
 	body    *strictjson.Document
 	bodyErr error
-	held    heldBody
 	// unreadable is the first error of a placeholder that was read for a matcher.
 	unreadable error
 
-	request  budget.Request
-	charges  [2]budget.Charge // room for most requests
-	exchange *exchange        // nil until the request is forwarded
+	request budget.Request
+	charges [2]budget.Charge // room for most requests
+	// spareID is a request id that was made, and not used if the call is refused.
+	spareID  string
+	exchange *exchange // nil until the request is forwarded
 }
 
-// callVar holds a request's last call among Caddy's variables.
-const callVar = "budget.call"
+// spareCalls holds calls that a limit refused. Nothing refers to those any more,
+// and in a flood, making them anew is a good part of the cost.
+var spareCalls = sync.Pool{New: func() any { return new(call) }}
 
-func lastCall(r *http.Request) *call {
-	c, _ := caddyhttp.GetVar(r.Context(), callVar).(*call)
-	return c
-}
-
-func (h *Handler) begin(r *http.Request) *call {
-	ctx := r.Context()
-	c := &call{Handler: h, r: r, repl: ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer), earlier: lastCall(r)}
+// begin starts a call, after the given visit if there was one.
+func (h *Handler) begin(r *http.Request, earlier *visit) *call {
+	ctx, c := r.Context(), spareCalls.Get().(*call)
+	c.Handler, c.r, c.repl = h, r, ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
 	if values := r.Header["Origin"]; len(values) == 1 {
 		c.origin, _ = origin.Parse(values[0]) // one that is malformed is unlisted
 	}
-	c.bucket = h.gate.Bucket(nil, c.origin)
-	caddyhttp.SetVar(ctx, callVar, c)
-	if c.earlier == nil {
-		c.repl.Map(c.provide)
+	c.visit = &visit{budget: h.Name, bucket: h.gate.Bucket(nil, c.origin), call: c, earlier: earlier}
+	caddyhttp.SetVar(ctx, visitVar, c.visit)
+	if earlier != nil {
+		earlier.later = c.visit
+	} else {
+		c.repl.Map(c.visit.provide)
 	}
 	return c
 }
 
-func (c *call) end() { c.ended = true }
+func (c *call) end() {
+	c.releaseStore()
+	if c.visit.call = nil; c.refused {
+		*c = call{spareID: c.spareID}
+		spareCalls.Put(c)
+	}
+}
 
 // acquireStore keeps the ledger open until releaseStore.
 func (c *call) acquireStore() (err error) {
@@ -88,38 +91,6 @@ func (c *call) releaseStore() {
 	}
 }
 
-// provide gives Caddy the {budget.*} placeholders of the innermost call.
-func (c *call) provide(name string) (any, bool) {
-	if !strings.HasPrefix(name, "budget.") {
-		return nil, false
-	}
-	last := lastCall(c.r)
-	for open := last; open != nil; open = open.earlier {
-		if !open.ended {
-			return open.lookUp(name)
-		}
-	}
-	return last.lookUp(name)
-}
-
-func (c *call) lookUp(name string) (any, bool) {
-	switch name {
-	case "budget.origin":
-		return c.bucket, true
-	case "budget.size":
-		return c.size, true
-	}
-	p := newPlaceholder(name)
-	if p.source == fromCaddy {
-		return nil, false
-	}
-	value, err := c.value(p)
-	if err != nil && c.unreadable == nil {
-		c.unreadable = err
-	}
-	return value, true
-}
-
 func (c *call) accessLogged() bool {
 	server, _ := c.r.Context().Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	return server != nil && server.Logs != nil
@@ -132,9 +103,10 @@ func (c *call) requestID() string {
 		id, _ := c.repl.GetString("http.request.uuid")
 		return id
 	}
-	var id [8]byte
-	binary.BigEndian.PutUint64(id[:], rand.Uint64())
-	return hex.EncodeToString(id[:])
+	if c.spareID == "" {
+		c.spareID = hex.EncodeToString(binary.BigEndian.AppendUint64(make([]byte, 0, 8), rand.Uint64()))
+	}
+	return c.spareID
 }
 
 // logAccess adds the outcome to the access log, with the key and cost of the

@@ -31,7 +31,7 @@ func (x *exchange) barFailover() {
 		"put the same budget in the handle_errors or intercept block that sends it", c.Name)
 	trace := &httptrace.ClientTrace{
 		GetConn: func(string) {
-			if spends() && !c.charging(c.r) {
+			if spends() && !lastVisit(c.r).inside(c.Name) {
 				cancel(barred)
 				throttleFor("failover", c.Name).log(zap.ErrorLevel, barred.Error(),
 					func() []zap.Field {

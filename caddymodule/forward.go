@@ -48,8 +48,8 @@ func (c *call) forward(w http.ResponseWriter, reservation budget.Reservation, ne
 		askPlain(c.r)
 	}
 	r := c.r
-	for outer := c.earlier; outer != nil && x.delivery == nil; outer = outer.earlier {
-		if !outer.ended && outer.exchange != nil {
+	for outer := range c.earlier.openCalls() {
+		if outer.exchange != nil {
 			x.delivery = outer.exchange.delivery
 		}
 	}

@@ -82,7 +82,9 @@ func (h *Handler) checkWatched(ctx caddy.Context) error {
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	g := h.gate
 	if g.statusPath != "" && strings.EqualFold(path.Clean(r.URL.Path), g.statusPath) {
-		return h.begin(r).serveStatus(w)
+		c := h.begin(r, lastVisit(r))
+		defer c.end()
+		return c.serveStatus(w)
 	}
 	var route swarm.Route
 	switch {
@@ -93,10 +95,11 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 			return h.passFree(w, r, next)
 		}
 	}
-	if h.charging(r) {
+	earlier := lastVisit(r)
+	if earlier.inside(h.Name) {
 		return next.ServeHTTP(w, r)
 	}
-	c := h.begin(r)
+	c := h.begin(r, earlier)
 	defer c.end()
 	if route.Op == swarm.PoolStatus {
 		return c.servePoolStatus(w, next)
@@ -112,8 +115,8 @@ func (h *Handler) passFree(w http.ResponseWriter, r *http.Request, next caddyhtt
 	if r.Method == method && r.URL.Path == asked || h.gate.router.Route(r.Method, r.URL.Path).Op < swarm.Forbidden {
 		return err
 	}
-	for c := lastCall(r); c != nil; c = c.earlier {
-		if c.gate.Name == h.Name {
+	for v := lastVisit(r); v != nil; v = v.earlier {
+		if v.budget == h.Name {
 			return err
 		}
 	}
@@ -128,19 +131,8 @@ func (h *Handler) passFree(w http.ResponseWriter, r *http.Request, next caddyhtt
 	return err
 }
 
-// charging reports whether the request is inside a call of the same budget.
-func (h *Handler) charging(r *http.Request) bool {
-	for c := lastCall(r); c != nil; c = c.earlier {
-		if !c.ended && c.gate.Name == h.Name {
-			return true
-		}
-	}
-	return false
-}
-
 // spend takes a spending request from reading to settling.
 func (c *call) spend(w http.ResponseWriter, route swarm.Route, next caddyhttp.Handler) error {
-	defer c.releaseStore()
 	err := c.read(route)
 	if err == nil {
 		err = c.acquireStore()
@@ -159,6 +151,7 @@ func (c *call) spend(w http.ResponseWriter, route swarm.Route, next caddyhttp.Ha
 	case err != nil:
 		return c.turnDown(w, "unavailable", errUnavailable, next)
 	case reservation == nil:
+		c.refused = true
 		return c.refuse(w)
 	}
 	return c.forward(w, reservation, next)

@@ -99,7 +99,7 @@ func (h *KeysHandler) logLicenses(count int, err error) {
 // ServeHTTP implements caddyhttp.MiddlewareHandler. It answers every request.
 func (h *KeysHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyhttp.Handler) error {
 	const methods = "GET, HEAD, POST, OPTIONS"
-	c := &keysCall{keys: h, call: call{Handler: h.base, r: r, repl: r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)}}
+	c := &keysCall{keys: h, call: call{Handler: h.base, visit: new(visit), r: r, repl: r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)}}
 	switch r.Method {
 	case http.MethodPost:
 		return c.issue(w)

@@ -123,8 +123,9 @@ func (c *call) holdBody() ([]byte, error) {
 	body, err := readUpTo(r.Body, r.ContentLength, limit)
 	restore()
 	if err == nil && int64(len(body)) <= limit {
-		c.held.Reset(body)
-		r.Body = &c.held
+		held := new(heldBody)
+		held.Reset(body)
+		r.Body = held
 		return body, nil
 	}
 	r.Body = io.NopCloser(io.MultiReader(bytes.NewReader(body), r.Body)) // in shadow, it goes on all the same

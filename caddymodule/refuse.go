@@ -222,7 +222,7 @@ func (c *call) write(w http.ResponseWriter, status int, contentType string, body
 }
 
 func (c *call) send(w http.ResponseWriter, answer *refusal.Answer) error {
-	for outer := c.earlier; outer != nil; outer = outer.earlier {
+	for outer := range c.earlier.openCalls() {
 		outer.stopped = true
 	}
 	var reader refusal.Reader

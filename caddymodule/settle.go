@@ -33,11 +33,11 @@ func (x *exchange) settle(res result) {
 	if c.gate.api == swarm.Pool && settlement.Outcome == budget.Kept {
 		settlement.Size, worth = x.upgrade()
 	}
-	kept := false
+	kept, header := false, x.Header()
 	for i := range c.request.Charges {
 		charge := &c.request.Charges[i]
 		r := c.gate.rule(charge.Limit)
-		if givesBack(c.gate.api, r.Name, r.config.Refund, res, x.Header()) {
+		if givesBack(c.gate.api, r.Name, r.config.Refund, res, header) {
 			continue
 		}
 		charge.Final, kept = x.trueCost(r, charge.Cost, res), true
@@ -57,7 +57,7 @@ func (x *exchange) settle(res result) {
 
 	c.meter.settle(context.Background(), x.reservation, settlement)
 	c.releaseStore()
-	refusal.QuotaOf(&c.request).AddTo(x.Header(), c.r.Header["Origin"] != nil)
+	refusal.QuotaOf(&c.request).AddTo(header, c.r.Header["Origin"] != nil)
 	if shadow := c.request.ShadowRefusal(); shadow != nil {
 		c.logAccess("shadow_refused", shadow)
 	} else {

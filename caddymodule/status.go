@@ -34,7 +34,6 @@ type limitStatus struct {
 
 // serveStatus answers at the status path.
 func (c *call) serveStatus(w http.ResponseWriter) error {
-	defer c.end()
 	const allowed = "GET, HEAD, OPTIONS"
 	switch c.r.Method {
 	case http.MethodGet, http.MethodHead:
@@ -54,7 +53,6 @@ func (c *call) serveStatus(w http.ResponseWriter) error {
 			Status: http.StatusMethodNotAllowed, Code: refusal.Unreadable, Message: "This path only tells what is left; ask it with GET.",
 		})
 	}
-	defer c.releaseStore()
 	status, err := c.status()
 	if err != nil {
 		return c.answer(w, refusalFor(err))

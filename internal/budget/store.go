@@ -36,7 +36,7 @@ type Store interface {
 	// Reserve judges every charge and fills in its Standing. If one refuses, it
 	// changes nothing and returns nil. Otherwise it makes them all, durably. A
 	// charge to a PerRequest limit has no counter, but is recorded like the rest.
-	// The store keeps r until the reservation is settled.
+	// The store keeps r until the reservation is settled, and not past a refusal.
 	Reserve(ctx context.Context, r *Request) (Reservation, error)
 	// NoteRefusal counts a request that was refused, or that a shadow limit
 	// would have refused, in the history and in State. One in which every charge
