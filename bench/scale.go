@@ -61,7 +61,7 @@ func (b *bench) measure(t harness.T, keys int, site string) *column {
 	l := openLedger(filling, c.LedgerPath())
 	l.fill(t, keys)
 	time.Sleep(time.Second) // for the last commit's buffers to go
-	col.add("heap per key", "%.0f B", (heap()-before)/float64(keys))
+	col.add("heap", "%.1f MB", (heap()-before)/1e6)
 	check(t, l.Close())
 	info, err := os.Stat(c.LedgerPath())
 	check(t, err)
@@ -69,9 +69,9 @@ func (b *bench) measure(t harness.T, keys int, site string) *column {
 	timed("opening the ledger", func() { check(t, openLedger(&scope{T: t}, c.LedgerPath()).Close()) })
 
 	config := harness.Site("@call not path /metrics /dashboard\n" + strings.Replace(site, "budget api", "budget @call api", 1) +
-		"\nmetrics /metrics\nbudget_dashboard /dashboard open\nrespond 200")
+		"\nmetrics /metrics\nbudget_dashboard /dashboard open")
 	c.Configure(config)
-	timed("stopping and starting Caddy", func() {
+	timed("starting Caddy", func() {
 		c.Kill()
 		c.Start()
 	})
@@ -83,8 +83,15 @@ func (b *bench) measure(t harness.T, keys int, site string) *column {
 			_ = os.Remove(filepath.Join(c.Dir, "backup.db")) // backup overwrites nothing
 		})
 	}
-	timed("dashboard", func() { c.Get("/dashboard").Want(t, http.StatusOK) })
-	timed("metrics scrape", func() { c.Get("/metrics").Want(t, http.StatusOK) })
+	fetch := func(path, holding string) {
+		if body := c.Get(path).Want(t, http.StatusOK).Body; !strings.Contains(body, holding) {
+			t.Fatalf("%s does not show %s", path, holding)
+		}
+	}
+	timed("metrics scrape", func() { fetch("/metrics", "caddy_budget_keys") })
+	start := time.Now() // only once, because a costly overview is reused
+	fetch("/dashboard", "calls")
+	col.add("dashboard", "%d ms", time.Since(start).Milliseconds())
 	c.Stop()
 	return col
 }

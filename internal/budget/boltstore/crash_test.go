@@ -132,6 +132,22 @@ func TestAChangedWindowSurvivesACrash(t *testing.T) {
 	after.wantUsed("a", 0)
 }
 
+func TestACostThatComesAfterAChangeOfWindowIsBookedInTheNewOne(t *testing.T) {
+	l := daily(10)
+	l.Window = budget.RollingWindow(time.Minute)
+	r := openRig(t, newPath(t), l)
+	request := r.request("a")
+	request.Charges[0].Cost = 0
+	reservation, err := r.Reserve(ctx, request)
+	must(t, err)
+	r.limit = daily(10)
+	r.Configure([]*budget.Limit{r.limit}, budget.DefaultRetain)
+	r.time.Advance(time.Hour)
+	request.Charges[0].Final = 7 * budget.One
+	must(t, reservation.Settle(ctx, budget.Settlement{Outcome: budget.Kept}))
+	r.wantUsed("a", 7)
+}
+
 func TestCompactionKeepsEverything(t *testing.T) {
 	r := openRig(t, newPath(t), daily(10))
 	r.spendOnKeys(3*compactStride, numbered)

@@ -79,4 +79,12 @@ func (s *Store) carryLocked(t *table, c carry) {
 		encodeCarry(&s.events, t, c)
 		s.dirty = true
 	}
+	// A charge whose cost is not known yet has no slot but its ticket's.
+	for res := s.newest; res != nil; res = res.older {
+		for i := range res.tickets {
+			if tk := &res.tickets[i]; tk.table == t {
+				c.apply(&tk.slot)
+			}
+		}
+	}
 }

@@ -223,7 +223,6 @@ func (tk *ticket) settle(charge *budget.Charge, now budget.Instant) (durable boo
 	slot := tk.counter.find(tk.slot.Born)
 	if slot != nil {
 		slot.Held = slot.Held.Minus(charge.Cost)
-		tk.slot = *slot // its window may have been carried over
 	}
 	if charge.Final == charge.Cost && charge.Move == nil {
 		return true

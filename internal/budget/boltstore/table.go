@@ -223,13 +223,17 @@ type carry struct {
 	fades     budget.Micros // 0 leaves each slot's own
 }
 
+func (to carry) apply(slot *budget.Slot) {
+	if slot.Counts(to.at) && slot.Born >= to.bornSince {
+		slot.Expires, slot.Fades = to.expires, cmp.Or(to.fades, slot.Fades)
+	}
+}
+
 func (t *table) carryOver(to carry) {
 	for _, c := range t.counters {
 		before := c.until()
 		for i := range c.slots {
-			if slot := &c.slots[i]; slot.Counts(to.at) && slot.Born >= to.bornSince {
-				slot.Expires, slot.Fades = to.expires, cmp.Or(to.fades, slot.Fades)
-			}
+			to.apply(&c.slots[i])
 		}
 		t.recount(c, before)
 		if c.lease != nil {
