@@ -62,14 +62,14 @@ func (h *Handler) begin(r *http.Request, earlier *visit) *call {
 	if earlier != nil {
 		earlier.later = c.visit
 	} else {
-		c.repl.Map(c.visit.provide)
+		c.repl.Map(c.provide)
 	}
 	return c
 }
 
 func (c *call) end() {
 	c.releaseStore()
-	if c.visit.call = nil; c.refused {
+	if c.call = nil; c.refused {
 		*c = call{spareID: c.spareID}
 		spareCalls.Put(c)
 	}

@@ -84,9 +84,9 @@ func TestAMarkIsAtMostTheLastSecondsUseAndGoesWhenTheCounterRests(t *testing.T) 
 func TestACleanStopTakesTheMarkBack(t *testing.T) {
 	path := newPath(t)
 	r := openRig(t, path, daily(1e9))
-	r.spend("a", 3000)
+	r.spend("busy", 3000)
 	must(t, r.Close())
-	openRig(t, path, r.limit).wantUsed("a", 3000)
+	openRig(t, path, r.limit).wantUsed("busy", 3000)
 }
 
 func TestTheDiskAlwaysCoversWhatWasAdmitted(t *testing.T) {
