@@ -92,7 +92,7 @@ func TestEveryRecordTellsTheSameStoryAfterAKill(t *testing.T) {
 	c.Crash()
 	inFlight()
 	awaitSettlements(t, c, 1, "outcome=uncertain") // which is what the alert watches
-	for range 2 { // recovery must book the lost request only once
+	for range 2 {                                  // recovery must book the lost request only once
 		story := operatorRead(t, c)
 		story.want(t, float64(len(pool.Spends())))
 		if want := map[string]int{"kept": 5, "refunded": 1, "uncertain": 1}; story.usage != 6 || story.refused != 3 || !maps.Equal(story.outcomes, want) {
