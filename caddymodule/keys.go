@@ -1,7 +1,6 @@
 package caddymodule
 
 import (
-	"cmp"
 	"crypto/ed25519"
 	"errors"
 	"fmt"
@@ -106,10 +105,7 @@ func (h *KeysHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyh
 	case http.MethodGet, http.MethodHead:
 		return c.write(w, http.StatusOK, "application/json", h.publicKeys)
 	case http.MethodOptions:
-		for name, value := range map[string]string{"Access-Control-Allow-Methods": methods, "Access-Control-Allow-Headers": "Content-Type"} {
-			w.Header().Set(name, cmp.Or(w.Header().Get(name), value))
-		}
-		return c.write(w, http.StatusNoContent, "", nil)
+		return c.preflight(w, methods)
 	}
 	w.Header().Set("Allow", methods)
 	return c.invalid(w, unreadable(http.StatusMethodNotAllowed, errors.New("a key is asked for with POST")))

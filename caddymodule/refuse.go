@@ -5,14 +5,12 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
-	"github.com/caddy-budget/caddy-budget/internal/origin"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
 	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
@@ -205,31 +203,4 @@ func (c *call) fillIn(message string, facts refusal.Case) string {
 		return budget.Clip(value, 256), known
 	})
 	return repl.ReplaceKnown(message, "")
-}
-
-// answer writes a refusal in the form that the caller reads best.
-func (c *call) answer(w http.ResponseWriter, why *refusal.Refusal) error {
-	answer := why.Render(refusal.Negotiate(c.r.Header["Accept"], c.gate.form))
-	if why.Status == http.StatusRequestEntityTooLarge || why.Status == http.StatusRequestTimeout {
-		abandonBody(w)
-	}
-	return c.send(w, &answer)
-}
-
-// write gives one of the gateway's own answers.
-func (c *call) write(w http.ResponseWriter, status int, contentType string, body []byte) error {
-	return c.send(w, &refusal.Answer{Status: status, ContentType: contentType, Body: body})
-}
-
-func (c *call) send(w http.ResponseWriter, answer *refusal.Answer) error {
-	for outer := range c.earlier.openCalls() {
-		outer.stopped = true
-	}
-	var reader refusal.Reader
-	if c.origin.String() != "" {
-		reader.Origin = strings.TrimSpace(c.r.Header["Origin"][0])
-		reader.Listed = c.bucket != origin.Unlisted || c.gate.Origins.Bucket(c.origin) != origin.Unlisted
-	}
-	answer.Write(w, reader)
-	return nil
 }

@@ -38,15 +38,7 @@ func (c *call) serveStatus(w http.ResponseWriter) error {
 	switch c.r.Method {
 	case http.MethodGet, http.MethodHead:
 	case http.MethodOptions:
-		for name, value := range map[string]string{
-			"Access-Control-Allow-Methods": allowed,
-			"Access-Control-Allow-Headers": c.r.Header.Get("Access-Control-Request-Headers"),
-		} {
-			if w.Header()[name] == nil && value != "" {
-				w.Header().Set(name, value)
-			}
-		}
-		return c.write(w, http.StatusNoContent, "", nil)
+		return c.preflight(w, allowed)
 	default:
 		w.Header().Set("Allow", allowed)
 		return c.answer(w, &refusal.Refusal{

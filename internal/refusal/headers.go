@@ -126,6 +126,9 @@ func (h *headerWriter) personal() {
 
 // Reader is who an answer is for.
 type Reader struct {
+	// CrossOrigin says that the request has an Origin header, as every one from a
+	// script on another site does. Others are spared the list of exposed headers.
+	CrossOrigin bool
 	// Origin is the request's Origin header, if it is a well-formed origin.
 	Origin string
 	// Listed says that the operator lists the origin, so it may send credentials.
@@ -151,7 +154,9 @@ func (a *Answer) Write(w http.ResponseWriter, reader Reader) {
 			h.set(allowCredential, "true")
 		}
 	}
-	h.mergeList(exposeHeaders, exposedHeaders)
+	if reader.CrossOrigin {
+		h.mergeList(exposeHeaders, exposedHeaders)
+	}
 	h.personal()
 	h.quota(a.Quota)
 	if a.RetryAfter != "" {

@@ -78,7 +78,7 @@ func TestOnlyAClientThatPrefersTextGetsIt(t *testing.T) {
 func TestTheOperatorsCORSHeadersAreAddedToAndNeverReplaced(t *testing.T) {
 	w := httptest.NewRecorder()
 	maps.Copy(w.Header(), http.Header{allowOrigin: {"https://only.example"}, exposeHeaders: {"X-Mine, retry-after"}, "Vary": {"origin"}})
-	(&Answer{Status: 429, ContentType: "application/json"}).Write(w, Reader{Origin: "https://app.example", Listed: true})
+	(&Answer{Status: 429, ContentType: "application/json"}).Write(w, Reader{CrossOrigin: true, Origin: "https://app.example", Listed: true})
 	if diff := cmp.Diff(http.Header{
 		allowOrigin: {"https://only.example"}, exposeHeaders: {"X-Mine, retry-after, RateLimit, RateLimit-Policy"}, "Vary": {"origin, Accept"},
 		"Cache-Control": {"no-store"}, "Content-Type": {"application/json"},
