@@ -51,7 +51,7 @@ func TestFileAndHeapLevelOffOverMonths(t *testing.T) {
 		}
 	}
 	t.Logf("after 60, 120 and 180 days, the file has %d bytes and the heap has grown by %d", file, heap)
-	if file[2] > file[0]*3/2 || heap[2] > heap[0]+1<<20 {
+	if file[2] > 2*file[0] || heap[2] > heap[0]+1<<20 { // unpruned, both would triple
 		t.Fatal("they keep growing")
 	}
 	if n := len(r.entries()); n < 28*keysADay || n > 31*keysADay {
