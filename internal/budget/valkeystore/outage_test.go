@@ -206,8 +206,12 @@ func TestASentinelFailoverKeepsWhatWasReplicated(t *testing.T) {
 	gateways[0].wantUnavailable(l, "")
 	_ = settle(t, reservation, r, budget.Refunded) // it is written to the next primary
 
-	gateways[1].wantUsed(l, "", 20*one)
-	gateways[0].wantUsed(l, "", 20*one)
+	for _, g := range gateways {
+		g.standing(charge(l, "", 0)) // until each is back, it may hold what it has yet to give back
+	}
+	for _, g := range gateways {
+		g.wantUsed(l, "", 20*one)
+	}
 	if admitted := spendAll(gateways, 30, func() {}, charge(l, "", one)); admitted != 30 {
 		t.Errorf("admitted %d of the 30 that were left", admitted)
 	}
