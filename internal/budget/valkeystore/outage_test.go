@@ -197,8 +197,21 @@ func TestAServerThatComesBackEmptyIsReported(t *testing.T) {
 
 func TestASentinelFailoverKeepsWhatWasReplicated(t *testing.T) {
 	t.Parallel()
-	servers, l := valkeytest.Replicate(t), hourly("n", 50*one)
-	gateways := []gateway{open(t, servers.URL(), Options{}, l), open(t, servers.URL(), Options{}, l)}
+	servers := valkeytest.Replicate(t)
+	checkFailover(t, servers.URL(), servers)
+}
+
+func TestAClusterFailoverKeepsWhatWasReplicated(t *testing.T) {
+	t.Parallel()
+	nodes := valkeytest.Cluster(t)
+	primary := valkeytest.Holder(nodes, keysOf(DefaultPrefix, "api").state)
+	// The gateways are told only of the node that will fail.
+	checkFailover(t, primary.URL(), valkeytest.Replicated{Primary: primary, Replica: valkeytest.Follow(nodes, primary)})
+}
+
+func checkFailover(t *testing.T, url string, servers valkeytest.Replicated) {
+	l := hourly("n", 50*one)
+	gateways := []gateway{open(t, url, Options{}, l), open(t, url, Options{}, l)}
 	gateways[0].mustSpend(charge(l, "", 20*one))
 	reservation, r := gateways[1].admit(charge(l, "", 5*one))
 	servers.CatchUp()

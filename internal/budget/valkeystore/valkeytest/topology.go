@@ -6,9 +6,12 @@ import (
 	"fmt"
 	"net"
 	"strconv"
+	"strings"
 
 	"github.com/caddy-budget/caddy-budget/e2e/harness"
 )
+
+var clusterNode = []string{"cluster-enabled yes", "cluster-require-full-coverage no"}
 
 // Cluster starts three primaries that share all slots.
 func Cluster(t harness.T) []*Server {
@@ -16,12 +19,11 @@ func Cluster(t harness.T) []*Server {
 	const slots = 16384
 	nodes := make([]*Server, 3)
 	for i := range nodes {
-		nodes[i] = Start(t, "cluster-enabled yes", "cluster-require-full-coverage no")
+		nodes[i] = Start(t, clusterNode...)
 		nodes[i].Do("CLUSTER", "ADDSLOTSRANGE", strconv.Itoa(i*slots/3), strconv.Itoa((i+1)*slots/3-1))
 		nodes[i].Do("CLUSTER", "SET-CONFIG-EPOCH", strconv.Itoa(i+1))
 		for _, other := range nodes[:i] {
-			host, port, _ := net.SplitHostPort(other.Addr)
-			nodes[i].Do("CLUSTER", "MEET", host, port)
+			nodes[i].meet(other)
 		}
 	}
 	for _, node := range nodes {
@@ -31,10 +33,32 @@ func Cluster(t harness.T) []*Server {
 	return nodes
 }
 
+func (s *Server) meet(other *Server) {
+	host, port, _ := net.SplitHostPort(other.Addr)
+	s.Do("CLUSTER", "MEET", host, port)
+}
+
+// Follow gives one of a cluster's nodes a replica, and returns once the cluster
+// would promote that within seconds.
+func Follow(nodes []*Server, primary *Server) *Server {
+	replica, id := Start(primary.t, clusterNode...), primary.Do("CLUSTER", "MYID").(string)
+	for _, node := range nodes {
+		replica.meet(node)
+		replica.Await(node.Do("CLUSTER", "MYID").(string), "CLUSTER", "NODES")
+	}
+	replica.Do("CLUSTER", "REPLICATE", id)
+	replica.Await("master_link_status:up", "INFO", "replication")
+	for _, node := range append([]*Server{replica}, nodes...) {
+		node.Await(replica.Addr, "CLUSTER", "REPLICAS", id)
+		node.Do("CONFIG", "SET", "cluster-node-timeout", "3000")
+	}
+	return replica
+}
+
 // MasterSet is the name under which a Replicated's Sentinel knows its servers.
 const MasterSet = "budget"
 
-// Replicated is a primary and its replica, watched by a Sentinel.
+// Replicated is a primary and its replica. Outside a cluster, a Sentinel watches them.
 type Replicated struct {
 	Primary, Replica, Sentinel *Server
 }
@@ -61,9 +85,17 @@ func (r Replicated) URL() string { return r.Sentinel.URL() + "?master_set=" + Ma
 
 // CatchUp waits until the replica has all that the primary has now.
 func (r Replicated) CatchUp() {
-	mark := fmt.Sprint(r.Primary.Do("TIME"))
-	r.Primary.Do("SET", "caught-up", mark, "EX", "600")
-	r.Replica.Await(mark, "GET", "caught-up")
+	written := r.Primary.offset()
+	harness.Eventually(r.Primary.t, "the replica to catch up", func() bool { return r.Replica.offset() >= written })
+}
+
+// offset returns how much of the replication stream the server has.
+func (s *Server) offset() (n int64) {
+	_, rest, _ := strings.Cut(s.Do("INFO", "replication").(string), "master_repl_offset:")
+	if _, err := fmt.Sscan(rest, &n); err != nil {
+		s.t.Fatalf("INFO has no replication offset: %v", err)
+	}
+	return n
 }
 
 // Holder returns the node of a cluster that holds a key.
