@@ -33,6 +33,9 @@ func (a *App) logLimits() {
 	for _, b := range a.Budgets() {
 		for _, l := range b.Limits {
 			fields := append(describe(l), zap.String("by", l.Table().By), zap.Bool("shadow", l.Shadow))
+			if terms := l.Terms.String(); terms != "" {
+				fields = append(fields, zap.String("terms", terms))
+			}
 			if len(l.For) > 0 {
 				fields = append(fields, zap.Int("for_count", len(l.For)))
 			}

@@ -41,6 +41,7 @@ func (g *gate) compileLimit(c *Config, l *Limit, loading bool) error {
 		Limit: &budget.Limit{
 			Budget: c.Name, Name: l.Name, Unit: l.Unit, MaxKeys: cmp.Or(l.MaxKeys, budget.DefaultMaxKeys),
 			Reveal: l.Reveal, Shadow: l.Shadow || c.Shadow,
+			Terms: budget.Terms{Cost: l.Cost, Settle: l.Settle, Match: len(l.MatchRaw) > 0, Refund: len(l.Refund) > 0},
 		},
 		config: l, status: cmp.Or(l.Status, c.Status, http.StatusTooManyRequests),
 	}

@@ -234,6 +234,26 @@ func TestAdminRoutesBelongToTheRunningConfigAfterAFailedReload(t *testing.T) {
 	wantWords(t, c.Admin("GET", "/budget/limits", "").Want(t, 404).Body, "no budgets")
 }
 
+func TestTheOperatorSeesHowALimitChargesButNotWhatItMatches(t *testing.T) {
+	t.Parallel()
+	const terms = "cost {budget.body.n} 2, settle {budget.response.header.Cost}, match, refund"
+	c := harness.Start(t, harness.Site(`budget api {
+		limit plain 5 per hour
+		limit tokens 9 per hour {
+			cost {budget.body.n} 2
+			settle {budget.response.header.Cost}
+			match header X-Key hunter2
+			refund header Receipt *
+		}
+	}`))
+	c.WaitLog("limit in force", "tokens", terms)
+	table, explained := operatorTable(c, "limits"), operatorTable(c, "explain", "api")
+	wantWords(t, table, "api plain - - 5 hour - - api tokens - - 9 hour - "+terms)
+	limits := operatorJSON(c, "limits").Want(t, 200, "limits.0.terms", "", "limits.1.terms.cost.1", "2", "limits.1.terms.match", "true")
+	wantWords(t, explained, "Limit tokens applies only to requests that its match passes")
+	wantNoWords(t, table+limits.Body+explained, "hunter2", "Limit plain applies")
+}
+
 func TestTheOperatorIsToldThatTheLedgerIsDown(t *testing.T) {
 	t.Parallel()
 	c := harness.Start(t, harness.Site("budget_dashboard /page open\nbudget api {\nceiling 7\n}"))

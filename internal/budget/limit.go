@@ -75,6 +75,35 @@ type Limit struct {
 	Reveal bool
 	// Shadow makes the limit count and report, but admit everything.
 	Shadow bool
+	Terms  Terms
+}
+
+// Terms tells an operator how requests are charged to a limit. It decides nothing.
+type Terms struct {
+	// Cost and Settle are factors, as the config has them.
+	Cost   []string `json:"cost,omitempty"`
+	Settle []string `json:"settle,omitempty"`
+	// Match and Refund say that the limit has such rules, whose values may be secret.
+	Match  bool `json:"match,omitempty"`
+	Refund bool `json:"refund,omitempty"`
+}
+
+// String lists the terms, and is empty for a limit that has none.
+func (t Terms) String() string {
+	var terms []string
+	if len(t.Cost) > 0 {
+		terms = append(terms, "cost "+strings.Join(t.Cost, " "))
+	}
+	if len(t.Settle) > 0 {
+		terms = append(terms, "settle "+strings.Join(t.Settle, " "))
+	}
+	if t.Match {
+		terms = append(terms, "match")
+	}
+	if t.Refund {
+		terms = append(terms, "refund")
+	}
+	return strings.Join(terms, ", ")
 }
 
 // Shared reports whether all callers draw on one counter.

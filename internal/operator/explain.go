@@ -91,6 +91,9 @@ func (c *Console) Explain(ctx context.Context, store budget.Store, p Probe) (*Ex
 				e.note("No cost was given, so limit %s is only asked for some room.", l.Name)
 			}
 		}
+		if l.Terms.Match {
+			e.note("Limit %s applies only to requests that its match passes, and this is taken to be one.", l.Name)
+		}
 		r.Charges = append(r.Charges, charge)
 	}
 	if err := store.Peek(ctx, &r, budget.Current); err != nil {

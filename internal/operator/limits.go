@@ -41,6 +41,7 @@ type Limit struct {
 	Reveal   bool               `json:"reveal,omitempty"`
 	Shadow   bool               `json:"shadow"`
 	Refusing bool               `json:"refusing"`
+	Terms    budget.Terms       `json:"terms,omitzero"`
 }
 
 // KeyAmount is the amount that a limit has for one key.
@@ -86,7 +87,7 @@ func budgetOf(b *budget.Budget, state budget.State) Budget {
 func limitOf(l *budget.Limit, state budget.State) Limit {
 	limit := Limit{
 		Budget: l.Budget, Limit: l.Name, Amount: l.Amount, Unit: l.Unit, Window: l.Window.String(),
-		By: append([]budget.Dimension{}, l.By...), Reveal: l.Reveal, Shadow: l.Shadow, Refusing: refusing(state, l),
+		By: append([]budget.Dimension{}, l.By...), Reveal: l.Reveal, Shadow: l.Shadow, Refusing: refusing(state, l), Terms: l.Terms,
 	}
 	if l.Window.Calendar() {
 		limit.Timezone = l.Window.Zone().String()

@@ -125,15 +125,15 @@ func (l *Limits) Print(w io.Writer) error {
 		s.row(b.Budget, b.API, b.Source, strings.Join(b.Watch, ", "), words([]bool{b.Paused, b.Shadow}, "paused", "shadow"))
 	}
 	s.say("")
-	s.row("BUDGET", "LIMIT", "BY", "FOR", "AMOUNT", "PER", "STATE")
+	s.row("BUDGET", "LIMIT", "BY", "FOR", "AMOUNT", "PER", "STATE", "TERMS")
 	for _, limit := range l.Limits {
 		per, rest := strings.TrimSpace(limit.Window+" "+limit.Timezone), ""
 		for _, line := range limit.For {
-			s.row(limit.Budget, limit.Limit, limit.KeptBy(), withRevealed(line.Key, line.Revealed), withUnit(line.Amount, limit.Unit), per, "")
+			s.row(limit.Budget, limit.Limit, limit.KeptBy(), withRevealed(line.Key, line.Revealed), withUnit(line.Amount, limit.Unit), per, "", "")
 			rest = "any other"
 		}
 		s.row(limit.Budget, limit.Limit, limit.KeptBy(), rest, withUnit(limit.Amount, limit.Unit), per,
-			words([]bool{limit.Refusing, limit.Shadow}, "refusing", "shadow"))
+			words([]bool{limit.Refusing, limit.Shadow}, "refusing", "shadow"), limit.Terms.String())
 	}
 	if l.StoreError != "" {
 		s.say("Pauses, refusals and hashed keys are not shown: %s", l.StoreError)
