@@ -22,6 +22,10 @@ const (
 	ActionReset  Action = "reset"
 	ActionPause  Action = "pause"
 	ActionResume Action = "resume"
+	ActionSet    Action = "set"
+	ActionUnset  Action = "unset"
+	// ActionOutside is spending that went around the gateway.
+	ActionOutside Action = "outside"
 )
 
 // Entry is one line of the journal.
@@ -39,6 +43,23 @@ type Entry struct {
 	Cost                    Amount
 	Outcome                 Outcome
 	Status                  int
+	Details                 Details
+}
+
+// Detail is a named fact in a journal entry, such as the id of what was bought.
+type Detail struct{ Name, Value string }
+
+// Details holds at most one Detail of each name.
+type Details []Detail
+
+// Get returns the value of a detail, or "".
+func (d Details) Get(name string) string {
+	for _, detail := range d {
+		if detail.Name == name {
+			return detail.Value
+		}
+	}
+	return ""
 }
 
 // Line is the part of an entry that concerns one counter.
@@ -84,6 +105,8 @@ type JournalQuery struct {
 	Since  Micros
 	After  string // the cursor that the previous page returned
 	Count  int
+	// Limit and Key, if set, select the entries that have a line with them.
+	Limit, Key string
 }
 
 // Hour is what happened to one limit in one hour. With an empty Limit it is

@@ -1,6 +1,7 @@
 package budget
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -156,6 +157,12 @@ type Budget struct {
 	// Watch names the budgets whose trouble is this one's trouble too.
 	Watch  []string
 	Shadow bool
+	// Reconcile is set where the upstream keeps a record that the journal can be
+	// compared with. It does that now.
+	Reconcile func(context.Context, Store) (*Reconciliation, error)
+	// Reconciled returns the latest result of Reconcile, if there is one, and the
+	// error of the latest try. It is set exactly when Reconcile is.
+	Reconciled func() (*Reconciliation, error)
 	// Draws is set where a caller draws on only some of the limits. It returns
 	// those of the caller whom an operator names by key, and a sentence on why.
 	// With no limits, the caller is refused outright.

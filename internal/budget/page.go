@@ -18,6 +18,8 @@ type CounterQuery struct {
 	// by key, and starts after the key After unless that is empty.
 	MostUsed bool
 	After    string
+	// Containing, if set, selects the counters with that text in their key or revealed key.
+	Containing string
 }
 
 // Page picks the counters that answer a query out of all of a limit's, in

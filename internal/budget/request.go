@@ -38,6 +38,8 @@ type Request struct {
 	Charges []Charge
 	// Origin, Size and ID are for the journal. Origin may be an unlisted one.
 	Origin, Size, ID string
+	// Details are for the journal too, and are on record even after a crash.
+	Details Details
 	// At is filled in by the store, with the wall time of its decision.
 	At Micros
 }
@@ -95,6 +97,8 @@ type Settlement struct {
 	Status int
 	// Size is the size that was served, if that is not the one asked for.
 	Size string
+	// Details are added to the request's, and replace those of the same name.
+	Details Details
 }
 
 // Judge fills in the charge's standing from the slots of its counter.

@@ -47,9 +47,16 @@ type Store interface {
 	// State tells what troubles a budget. It is cheap, and may be a second old.
 	State(ctx context.Context, budget string) (State, error)
 
-	// Grant gives a counter c.Cost more room, until its calendar window resets or
-	// for one length of a rolling one. It fills in c.Standing.
-	Grant(ctx context.Context, c *Charge) error
+	// Grant gives a counter c.Cost more room, for as long as a charge made now
+	// would count. It fills in c.Standing. A grant with the id of an earlier one
+	// in the same budget changes nothing, and reports false. An empty id never repeats.
+	Grant(ctx context.Context, c *Charge, id string) (granted bool, err error)
+	// SetAmount gives one counter an amount that wins over the config's, or with
+	// nil returns it to the config. Whatever judges a charge to that counter from
+	// then on replaces the charge's Amount, and makes it Listed. It fills in c.Standing.
+	SetAmount(ctx context.Context, c *Charge, amount *Amount) error
+	// SetAmounts returns what SetAmount has put in force for each limit, by key.
+	SetAmounts(ctx context.Context, limits []*Limit) ([]map[string]Amount, error)
 	// Reset clears a counter's use and keeps its grants. It fills in c.Standing.
 	Reset(ctx context.Context, c *Charge) error
 	// SetPaused stops or resumes all spending in a budget.
@@ -65,6 +72,21 @@ type Store interface {
 	// History returns the hours of a budget, or of all, from the one that holds
 	// since. They are sorted by start, budget and limit.
 	History(ctx context.Context, budget string, since Micros) ([]Hour, error)
+	// Report returns what each key spent, whatever the journal has dropped. Rows
+	// are sorted by day, if that is asked for, and then by key.
+	Report(ctx context.Context, q ReportQuery) ([]ReportRow, error)
+	// Record journals, durably, an entry that charges no limit.
+	Record(ctx context.Context, e *Entry) error
+	// Confirm makes an Uncertain entry, as Journal returned it, Kept, and adds details to it.
+	Confirm(ctx context.Context, e *Entry, details Details) error
+
+	// Memo returns the text kept under a name in a budget, or "". Memos are how
+	// gateways agree, across restarts and a fleet, on what has been done already.
+	Memo(ctx context.Context, budget, name string) (string, error)
+	// SwapMemo durably replaces a memo if it still holds old, and reports whether
+	// it did. The text "" deletes it. It lasts for keep, or with 0 until replaced.
+	SwapMemo(ctx context.Context, budget, name, old, text string, keep time.Duration) (bool, error)
+
 	// Backup writes a consistent copy of the ledger, or returns errors.ErrUnsupported.
 	Backup(ctx context.Context, w io.Writer) error
 
@@ -73,13 +95,23 @@ type Store interface {
 }
 
 // Reservation is a charge whose outcome is not known yet. If it is never
-// settled, it stays charged.
+// settled, it stays charged. Its methods are called one at a time, and Settle last.
 type Reservation interface {
 	// Settle applies each charge's Final and Move to the window that the charge
 	// was made in, and is called once. When it returns, room that was given back
 	// is usable, and each charge's Key, Cost and Standing say how it ended,
-	// except that a Refunded request keeps its costs for the record.
+	// except that a Refunded request keeps its costs for the record. A charge to
+	// a concurrent limit is freed, whatever its Final.
 	Settle(ctx context.Context, s Settlement) error
+	// Renew makes the charges to rolling windows count as if they were made now,
+	// durably, for a request that the upstream does not have yet. If one has
+	// expired meanwhile and its counter has no room now, it changes nothing, fills
+	// in that charge's Standing, and reports false.
+	Renew(ctx context.Context) (fits bool, err error)
+	// Grow durably adds to the Cost of the request's charge with that index: as
+	// much of more as its counter has room for, which it returns. A limit in
+	// shadow has room for all of it.
+	Grow(ctx context.Context, charge int, more Amount) (Amount, error)
 }
 
 // Freshness says how old an answer may be.
@@ -92,14 +124,15 @@ const (
 	Recent
 )
 
-// RefusingFor is how long a limit counts as refusing if it admits nothing.
+// RefusingFor is how long after its last refusal a limit can count as refusing.
 const RefusingFor = 3600 * Second
 
 // State is what troubles a budget.
 type State struct {
 	Paused bool
-	// Refusing holds the shared limits that refused a request within
-	// RefusingFor and have admitted none since, sorted by name.
+	// Refusing holds the shared limits that refused a request within RefusingFor,
+	// and would refuse it again now, sorted by name. A request that can never
+	// fit does not count.
 	Refusing []Refusing
 }
 
@@ -107,12 +140,17 @@ type State struct {
 type Refusing struct {
 	Limit string
 	At    Micros
+	// Until is when the refused request will fit, or 0 if waiting will not help.
+	Until Micros
 }
 
 // Counter is a live counter: one with use or a grant in force.
 type Counter struct {
 	Key, Revealed string
 	Standing      Standing
+	// RefusedAt is when the counter last refused a request, if it is refusing in
+	// the sense of State. Standing is then its verdict on that request.
+	RefusedAt Micros
 }
 
 // Summary is a store's totals.

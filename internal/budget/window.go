@@ -17,6 +17,8 @@ const (
 	Month      Period = "month"
 	Rolling    Period = "rolling"
 	PerRequest Period = "request"
+	Ever       Period = "ever"
+	Concurrent Period = "concurrent"
 )
 
 // grains is how many slots a rolling window is cut into. It bounds a counter's

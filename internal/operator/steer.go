@@ -34,7 +34,7 @@ func (c *Console) Grant(ctx context.Context, store budget.Store, t Target, amoun
 		return nil, invalid("limit %s is unlimited for this key, so there is nothing to grant", t.Limit)
 	}
 	charge.Cost = amount
-	if err := store.Grant(ctx, &charge); err != nil {
+	if _, err := store.Grant(ctx, &charge, ""); err != nil {
 		return nil, err
 	}
 	return &Change{Counter: counterOfCharge(&charge), Granted: &amount}, nil

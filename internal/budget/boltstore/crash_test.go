@@ -151,7 +151,9 @@ func TestACostThatComesAfterAChangeOfWindowIsBookedInTheNewOne(t *testing.T) {
 func TestCompactionKeepsEverything(t *testing.T) {
 	r := openRig(t, newPath(t), daily(10))
 	r.spendOnKeys(3*compactStride, numbered)
-	must(t, r.Grant(ctx, &r.request("granted").Charges[0]))
+	if _, err := r.Grant(ctx, &r.request("granted").Charges[0], ""); err != nil {
+		t.Fatal(err)
+	}
 	must(t, r.Reset(ctx, &r.request("7").Charges[0]))
 	must(t, r.SetPaused(ctx, "other", true))
 	_, err := r.Reserve(ctx, r.request("in flight"))

@@ -48,7 +48,11 @@ func (s *Store) adjust(charge *budget.Charge, action budget.Action, change func(
 }
 
 // Grant implements budget.Store.
-func (s *Store) Grant(_ context.Context, charge *budget.Charge) error {
+func (s *Store) Grant(_ context.Context, charge *budget.Charge, _ string) (bool, error) {
+	return true, s.grant(charge)
+}
+
+func (s *Store) grant(charge *budget.Charge) error {
 	return s.adjust(charge, budget.ActionGrant, func(t *table, c *counter, now budget.Instant) budget.Amount {
 		window := t.windowFor(charge.Limit)
 		expires := now.Wall + window.Length(now.Wall)

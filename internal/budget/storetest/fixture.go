@@ -222,7 +222,8 @@ func (f *fixture) wantUsed(l *budget.Limit, key string, want budget.Amount) {
 func (f *fixture) grant(l *budget.Limit, key string, amount budget.Amount) budget.Standing {
 	f.Helper()
 	c := charge(l, key, amount)
-	f.must(f.store.Grant(f.ctx, &c))
+	_, err := f.store.Grant(f.ctx, &c, "")
+	f.must(err)
 	return c.Standing
 }
 

@@ -195,7 +195,7 @@ func (m *model) settleOne(t *rapid.T) {
 	s := rapid.SampledFrom([]budget.Settlement{kept, refunded, uncertain}).Draw(t, "outcome")
 	finals := costs(r.flight)
 	for n, u := range r.uses {
-		if s == refunded {
+		if s.Outcome == budget.Refunded {
 			finals[n] = 0
 		} else if rapid.Bool().Draw(t, "another cost") {
 			finals[n] = drawCost(t)

@@ -200,7 +200,9 @@ func TestAFloodIsRefusedLocallyAndRoomFromElsewhereIsNoticedWithinASecond(t *tes
 
 	flood("one key", oneKey, 4)
 	flood("a new key each time", func(i int) string { return fmt.Sprint(i) }, 4+doubtsPerSecond)
-	must(t, other.Grant(t.Context(), new(charge(ceiling, "", 2*one))))
+	if _, err := other.Grant(t.Context(), new(charge(ceiling, "", 2*one)), ""); err != nil {
+		t.Fatal(err)
+	}
 	noticed("a grant")
 
 	must(t, other.SetPaused(t.Context(), "api", true))

@@ -36,7 +36,9 @@ func TestImportTakesOverUseGrantsPausesAndHashedKeysOnce(t *testing.T) {
 	t.Parallel()
 	server, caller, ceiling := valkeytest.Start(t), hourly("caller", 5*one, budget.ByIP), hourly("ceiling", 50*one)
 	old, importing := boltLedger(t, caller, ceiling)
-	must(t, old.Grant(t.Context(), new(charge(ceiling, "", 7*one))))
+	if _, err := old.Grant(t.Context(), new(charge(ceiling, "", 7*one)), ""); err != nil {
+		t.Fatal(err)
+	}
 	must(t, old.SetPaused(t.Context(), "other", true))
 
 	g := open(t, server.URL(), importing, caller, ceiling)

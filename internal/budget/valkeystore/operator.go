@@ -42,7 +42,11 @@ func (s *Store) adjust(charge *budget.Charge, action budget.Action, write func(c
 }
 
 // Grant implements budget.Store.
-func (s *Store) Grant(_ context.Context, charge *budget.Charge) error {
+func (s *Store) Grant(_ context.Context, charge *budget.Charge, _ string) (bool, error) {
+	return true, s.grant(charge)
+}
+
+func (s *Store) grant(charge *budget.Charge) error {
 	return s.adjust(charge, budget.ActionGrant, func(c *call, counter int) budget.Amount {
 		if charge.Cost > 0 {
 			c.step(stepGrant).count(counter)
