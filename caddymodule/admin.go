@@ -11,12 +11,11 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	_ "github.com/caddy-budget/caddy-budget/internal/cli" // the commands that call these routes
 	"github.com/caddy-budget/caddy-budget/internal/operator"
 )
 
 func init() { caddy.RegisterModule(AdminAPI{}) }
-
-const adminPrefix = "/budget/"
 
 // AdminAPI serves the routes under /budget/ on Caddy's admin endpoint, which
 // show and steer the budgets of the running config. It needs no config.
@@ -29,7 +28,7 @@ func (AdminAPI) CaddyModule() caddy.ModuleInfo {
 
 // Routes implements caddy.AdminRouter.
 func (AdminAPI) Routes() []caddy.AdminRoute {
-	return []caddy.AdminRoute{{Pattern: adminPrefix, Handler: caddy.AdminHandlerFunc(serveAdmin)}}
+	return []caddy.AdminRoute{{Pattern: operator.RoutePrefix, Handler: caddy.AdminHandlerFunc(serveAdmin)}}
 }
 
 // backupVerb stands for the one route whose answer is not JSON.
@@ -37,18 +36,18 @@ var backupVerb = operator.Verb{Name: "backup", Method: http.MethodGet}
 
 func serveAdmin(w http.ResponseWriter, r *http.Request) error {
 	verbs := append(slices.Clone(operator.Verbs), backupVerb)
-	i := slices.IndexFunc(verbs, func(v operator.Verb) bool { return adminPrefix+v.Name == strings.TrimSuffix(r.URL.Path, "/") })
+	i := slices.IndexFunc(verbs, func(v operator.Verb) bool { return operator.RoutePrefix+v.Name == strings.TrimSuffix(r.URL.Path, "/") })
 	if i < 0 {
 		var routes []string
 		for _, verb := range verbs {
-			routes = append(routes, verb.Method+" "+adminPrefix+verb.Name)
+			routes = append(routes, verb.Method+" "+operator.RoutePrefix+verb.Name)
 		}
 		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("there is no such route; the routes are %s", strings.Join(routes, ", "))}
 	}
 	verb := verbs[i]
 	if r.Method != verb.Method {
 		w.Header().Set("Allow", verb.Method)
-		return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: fmt.Errorf("%s%s takes only %s", adminPrefix, verb.Name, verb.Method)}
+		return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: fmt.Errorf("%s%s takes only %s", operator.RoutePrefix, verb.Name, verb.Method)}
 	}
 	app, err := activeApp()
 	if err != nil {

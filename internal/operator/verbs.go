@@ -75,3 +75,6 @@ func (v Verb) Answer(c *Console, store budget.Store, r *http.Request) (Answer, e
 	}
 	return answer, nil
 }
+
+// RoutePrefix is where the verbs are on Caddy's admin endpoint.
+const RoutePrefix = "/budget/"

@@ -1,4 +1,5 @@
-package caddymodule
+// Package cli adds the "caddy budget" commands to Caddy when it is imported.
+package cli
 
 import (
 	"bytes"
@@ -187,7 +188,7 @@ func askAdmin(cmd *cobra.Command, method, route string, body io.Reader) (io.Read
 	if err != nil {
 		return nil, err
 	}
-	response, err := caddycmd.AdminAPIRequest(address, method, adminPrefix+route, nil, body)
+	response, err := caddycmd.AdminAPIRequest(address, method, operator.RoutePrefix+route, nil, body)
 	if err == nil {
 		return response.Body, nil
 	}
