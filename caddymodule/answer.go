@@ -11,7 +11,7 @@ import (
 
 // answer writes a refusal in the form that the caller reads best.
 func (c *call) answer(w http.ResponseWriter, why *refusal.Refusal) error {
-	answer := why.Render(refusal.Negotiate(c.r.Header["Accept"], c.gate.form))
+	answer := why.Render(refusal.Negotiate(c.r.Header["Accept"]), c.gate.form)
 	if why.Status == http.StatusRequestEntityTooLarge || why.Status == http.StatusRequestTimeout {
 		abandonBody(w)
 	}

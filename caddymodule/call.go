@@ -12,10 +12,10 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/origin"
 	"github.com/caddy-budget/caddy-budget/internal/strictjson"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 // call is one request's way through one budget.

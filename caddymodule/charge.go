@@ -11,9 +11,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 var (
@@ -22,7 +22,7 @@ var (
 		Message: "This gateway cannot get a price from its Bee node just now, so it spends nothing. Nothing was charged; try again in a minute.",
 	}
 	errUnknownBatch = &refusal.Refusal{
-		Status: http.StatusNotFound, Code: refusal.BatchNotFound,
+		Status: http.StatusNotFound, Code: swarm.BatchNotFound,
 		Message: "The Bee node does not know this batch. Check its id; a new batch takes about a minute to appear.",
 	}
 )

@@ -11,10 +11,10 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/origin"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 // Defaults.
@@ -41,7 +41,8 @@ type gate struct {
 	facts swarm.Fact
 
 	zone          *time.Location
-	form          refusal.Form
+	form          refusal.Envelope
+	wording       refusal.Wording
 	alternative   *refusal.Alternative
 	maxRetryAfter time.Duration // negative for any
 	maxBody       int64
@@ -65,7 +66,7 @@ func compile(c *Config, source string, loading bool) (*gate, error) {
 	g := &gate{
 		Budget:  &budget.Budget{Name: c.Name, Source: source, API: c.API, Watch: c.Watch, Shadow: c.Shadow},
 		maxBody: cmp.Or(c.MaxBody, defaultMaxBody), timeout: cmp.Or(time.Duration(c.Timeout), defaultTimeout),
-		maxRetryAfter: -1,
+		maxRetryAfter: -1, form: refusal.Problem,
 	}
 	for _, step := range []struct {
 		keyword string
@@ -120,9 +121,9 @@ func (g *gate) compileAPI(c *Config) (err error) {
 	switch g.api = swarm.API(c.API); g.api {
 	case "":
 	case swarm.Pool, swarm.Stamps:
-		g.form, g.maxRetryAfter = refusal.SwarmConnect, sdkPatience
+		g.form, g.maxRetryAfter, g.wording = swarm.PoolEnvelope, sdkPatience, g.api.Wording()
 	case swarm.Bee:
-		g.form = refusal.Bee
+		g.form, g.wording = swarm.BeeEnvelope, g.api.Wording()
 	default:
 		return fmt.Errorf("api %q is unknown; the apis are %s, %s and %s", c.API, swarm.Pool, swarm.Stamps, swarm.Bee)
 	}
@@ -174,7 +175,7 @@ func (g *gate) compileZone(c *Config) (err error) {
 func (g *gate) compileAlternative(c *Config) error {
 	var a refusal.Alternative
 	if g.api == swarm.Pool {
-		a = refusal.StampPurchase
+		a = swarm.StampPurchase
 	}
 	if set := c.Alternative; set != nil {
 		given := set.Endpoint+set.Payment+set.Note != ""

@@ -13,8 +13,8 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 func init() { caddy.RegisterModule(new(Handler)) }

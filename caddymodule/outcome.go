@@ -3,8 +3,8 @@ package caddymodule
 import (
 	"net/http"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 // result is what is known of an upstream call.

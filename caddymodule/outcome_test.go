@@ -6,8 +6,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 func TestKeepOrGiveBack(t *testing.T) {

@@ -17,9 +17,9 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
 	"github.com/caddy-budget/caddy-budget/internal/strictjson"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 // A body has stalled once it is bodyPatience behind slowestBody bytes a second.

@@ -10,14 +10,13 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 var (
-	errUnavailable = &refusal.Refusal{Status: http.StatusServiceUnavailable, Code: refusal.Unavailable, Message: refusal.UnavailableMessage}
-	errPaused      = &refusal.Refusal{Status: http.StatusServiceUnavailable, Code: refusal.Paused, Message: refusal.PausedMessage}
+	errUnavailable, errPaused = refusal.ErrUnavailable, refusal.ErrPaused
 )
 
 // refusalFor returns the refusal that err is. Any other error is the store's.
@@ -59,11 +58,11 @@ func (c *call) refuse(w http.ResponseWriter) error {
 
 	r := g.rule(charge.Limit)
 	facts := refusal.Case{
-		API: g.api, Charge: charge, Now: c.request.At, Zone: g.zone, Bucket: c.bucketIn(r.Limit), Size: c.size, Alternative: c.offer(charge),
+		Wording: g.wording, Charge: charge, Now: c.request.At, Zone: g.zone, Bucket: c.bucketIn(r.Limit), Size: c.size, Alternative: c.offer(charge),
 	}
 	about := subject{
 		origin: c.origin.String(), size: c.size, alternative: facts.Alternative,
-		form: refusal.Negotiate(c.r.Header["Accept"], g.form),
+		form: refusal.Negotiate(c.r.Header["Accept"]),
 	}
 	// An operator's message is about having run out, which a request that is too costly has not.
 	if r.config.Message != "" && (charge.Standing.Verdict != budget.TooCostly || r.perRequest()) {
@@ -103,7 +102,7 @@ func (c *call) word(r *rule, facts refusal.Case, about subject) refusal.Answer {
 	if comes {
 		why.Counter.RetryAfter = new(wait.Seconds())
 	}
-	answer := why.Render(about.form)
+	answer := why.Render(about.form, c.gate.form)
 	answer.Quota = refusal.QuotaOf(&c.request)
 	if longest := c.gate.maxRetryAfter; comes && (longest < 0 || time.Duration(wait.Seconds())*time.Second <= longest) {
 		answer.RetryAfter = strconv.FormatInt(wait.Seconds(), 10)

@@ -7,10 +7,10 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
 	"github.com/caddy-budget/caddy-budget/internal/strictjson"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 // settlesOnBody reports whether the response's body can change a charge.

@@ -7,9 +7,9 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 // callerStatus is what a caller has left.

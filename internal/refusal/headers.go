@@ -20,7 +20,7 @@ const (
 )
 
 // Quota is the values of the RateLimit-Policy and RateLimit headers.
-type Quota struct{ Policy, State string }
+type Quota struct{ Budget, Policy, State string }
 
 // QuotaOf describes the finite limits of a judged request that count requests.
 func QuotaOf(r *budget.Request) Quota {
@@ -40,7 +40,7 @@ func QuotaOf(r *budget.Request) Quota {
 		}
 	}
 	both := string(append(policy, state...))
-	return Quota{Policy: both[:len(policy)], State: both[len(policy):]}
+	return Quota{Budget: r.Budget, Policy: both[:len(policy)], State: both[len(policy):]}
 }
 
 // item starts a list item. Limit names have no character that needs escaping.
@@ -80,12 +80,27 @@ func (h *headerWriter) add(name, value string) {
 	h.set(name, value)
 }
 
-// quota adds the headers, beside any that the upstream sent for its own limits.
+// quota adds the headers, beside any that the upstream or another budget has set.
+// If those use one of its names, its own get the budget's name before them.
 func (h *headerWriter) quota(q Quota) {
-	if q.Policy != "" {
-		h.add(rateLimitPolicy, q.Policy)
-		h.add(rateLimit, q.State)
+	if q.Policy == "" {
+		return
 	}
+	if have := h.Header[rateLimitPolicy]; have != nil && sharesName(strings.Join(have, ","), q.Policy) {
+		qualify := strings.NewReplacer(`, "`, `, "`+q.Budget+"/").Replace
+		q.Policy, q.State = qualify(", " + q.Policy)[2:], qualify(", " + q.State)[2:]
+	}
+	h.add(rateLimitPolicy, q.Policy)
+	h.add(rateLimit, q.State)
+}
+
+func sharesName(theirs, ours string) bool {
+	for policy := range strings.SplitSeq(ours, ", ") {
+		if name, _, _ := strings.Cut(policy, ";"); strings.Contains(theirs, name) {
+			return true
+		}
+	}
+	return false
 }
 
 // AddTo adds the headers to the upstream's response, and exposes them if the
@@ -100,7 +115,8 @@ func (q Quota) AddTo(header http.Header, crossOrigin bool) {
 	}
 }
 
-// mergeList adds to a list header the names of ours that it lacks.
+// mergeList adds to a list header the names of ours that it lacks. A "*" does
+// not stand for them, because a request with credentials takes it literally.
 func (h *headerWriter) mergeList(name, ours string) {
 	have := slices.Clone(h.Header[name])
 	if len(have) == 0 {
@@ -109,7 +125,7 @@ func (h *headerWriter) mergeList(name, ours string) {
 	}
 	listed := strings.Split(strings.ToLower(strings.ReplaceAll(strings.Join(have, ","), " ", "")), ",")
 	for want := range strings.SplitSeq(ours, ", ") {
-		if !slices.Contains(listed, strings.ToLower(want)) && !slices.Contains(listed, "*") {
+		if !slices.Contains(listed, strings.ToLower(want)) {
 			have[len(have)-1] += ", " + want
 		}
 	}
@@ -142,6 +158,8 @@ type Answer struct {
 	Body        []byte
 	RetryAfter  string
 	Quota       Quota
+	// Header holds more headers, by their canonical names. Scripts may read them too.
+	Header map[string]string
 }
 
 // Write sends the answer so that a script can read it, unless the operator has
@@ -156,6 +174,11 @@ func (a *Answer) Write(w http.ResponseWriter, reader Reader) {
 	}
 	if reader.CrossOrigin {
 		h.mergeList(exposeHeaders, exposedHeaders)
+	}
+	for name, value := range a.Header {
+		if h.set(name, value); reader.CrossOrigin {
+			h.mergeList(exposeHeaders, name)
+		}
 	}
 	h.personal()
 	h.quota(a.Quota)

@@ -3,8 +3,10 @@
 package refusal
 
 import (
+	"errors"
 	"html"
 	"net/http"
+	"strconv"
 	"strings"
 	"time"
 
@@ -18,24 +20,36 @@ import (
 // Code tells a script why it was refused.
 type Code string
 
-// The codes.
+// The codes that every budget has. An API may add its own.
 const (
-	AllowanceExhausted Code = "DAILY_STAMP_ALLOWANCE_EXHAUSTED"
-	CeilingReached     Code = "HOURLY_PURCHASE_CEILING_REACHED"
-	BudgetExhausted    Code = "BUDGET_EXHAUSTED"
-	CostExceedsLimit   Code = "COST_EXCEEDS_LIMIT"
-	Unreadable         Code = "REQUEST_UNREADABLE"
-	RouteForbidden     Code = "ROUTE_FORBIDDEN"
-	BatchNotFound      Code = "BATCH_NOT_FOUND"
-	Paused             Code = "BUDGET_PAUSED"
-	Unavailable        Code = "BUDGET_UNAVAILABLE"
+	BudgetExhausted  Code = "BUDGET_EXHAUSTED"
+	CostExceedsLimit Code = "COST_EXCEEDS_LIMIT"
+	Unreadable       Code = "REQUEST_UNREADABLE"
+	RouteForbidden   Code = "ROUTE_FORBIDDEN"
+	Paused           Code = "BUDGET_PAUSED"
+	Unavailable      Code = "BUDGET_UNAVAILABLE"
 )
 
-// The sentences that are the same for every budget.
-const (
-	PausedMessage      = "The operator of this gateway has paused spending. Nothing was charged; try again later."
-	UnavailableMessage = "This gateway cannot read its ledger just now, so it spends nothing. Nothing was charged; try again in a minute."
+// The refusals that are the same for every budget.
+var (
+	ErrPaused = &Refusal{
+		Status: http.StatusServiceUnavailable, Code: Paused,
+		Message: "The operator of this gateway has paused spending. Nothing was charged; try again later.",
+	}
+	ErrUnavailable = &Refusal{
+		Status: http.StatusServiceUnavailable, Code: Unavailable,
+		Message: "This gateway cannot read its ledger just now, so it spends nothing. Nothing was charged; try again in a minute.",
+	}
 )
+
+// Invalid returns the refusal of a request that cannot be read exactly. Cause is
+// a clause that tells the caller why, or is itself a refusal, which then stands.
+func Invalid(status int, cause error) *Refusal {
+	if why, ok := errors.AsType[*Refusal](cause); ok {
+		return why
+	}
+	return &Refusal{Status: status, Code: Unreadable, Message: "This request cannot be accepted: " + cause.Error() + ". Nothing was charged."}
+}
 
 // Alternative is another way to get what was refused.
 type Alternative struct {
@@ -53,6 +67,8 @@ type Refusal struct {
 	Counter *Counter
 	// Violated names every limit that refused.
 	Violated []string
+	// RetryAfter is the value of that header in seconds, or 0 for none.
+	RetryAfter int64
 }
 
 func (r *Refusal) Error() string { return r.Message }
@@ -95,21 +111,19 @@ type Form uint8
 
 // The forms.
 const (
-	Problem      Form = iota // RFC 9457
-	SwarmConnect             // what swarm_connect's clients read
-	Bee                      // what Bee's clients read
+	Enveloped Form = iota // JSON, in the envelope of the budget's API
 	Page
 	Text
 )
 
-// Negotiate returns Page or Text for a client that prefers one to JSON, and otherwise usual.
-func Negotiate(accept []string, usual Form) Form {
+// Negotiate returns Page or Text for a client that prefers one to JSON, and otherwise Enveloped.
+func Negotiate(accept []string) Form {
 	if len(accept) == 0 {
-		return usual
+		return Enveloped
 	}
 	header := strings.ToLower(strings.Join(accept, ","))
 	if !strings.Contains(header, "text/") {
-		return usual
+		return Enveloped
 	}
 	clauses := goautoneg.ParseAccept(header)
 	liking := func(kind, subtype string) (best float64) {
@@ -125,24 +139,16 @@ func Negotiate(accept []string, usual Form) Form {
 	page, text := liking("text", "html"), liking("text", "plain")
 	switch {
 	case max(page, text) <= max(liking("application", "json"), liking("application", "problem+json")):
-		return usual
+		return Enveloped
 	case page > text:
 		return Page
 	}
 	return Text
 }
 
-type detail struct {
-	Code     Code   `json:"code"`
-	Message  string `json:"message"`
-	*Counter `json:",embed"`
-}
-
-type envelope[C Code | int] struct {
-	Code    C      `json:"code"`
-	Message string `json:"message"`
-	Detail  detail `json:"detail"`
-}
+// Envelope returns a refusal as the JSON that some clients read. It sets the
+// answer's body and content type, and may set its Header.
+type Envelope func(*Refusal) Answer
 
 type problem struct {
 	Type     string   `json:"type"`
@@ -157,36 +163,36 @@ type problem struct {
 // quotaExceeded is the problem type of the draft that defines the RateLimit headers.
 const quotaExceeded = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 
-// Render returns the refusal as an answer in the given form.
-func (r *Refusal) Render(form Form) Answer {
-	body, contentType := r.body(form)
-	return Answer{Status: r.Status, ContentType: contentType, Body: body}
-}
-
-func (r *Refusal) body(form Form) (body []byte, contentType string) {
-	inner := detail{Code: r.Code, Message: r.Message, Counter: r.Counter}
-	switch form {
-	case SwarmConnect:
-		return JSON(&envelope[Code]{Code: r.Code, Message: r.Message, Detail: inner}), "application/json"
-	case Bee:
-		return JSON(&envelope[int]{Code: r.Status, Message: r.Message, Detail: inner}), "application/json"
-	case Text:
-		return []byte(r.Message + "\n"), "text/plain; charset=utf-8"
-	case Page:
-		return []byte(`<!doctype html><html lang="en"><meta charset="utf-8">` +
-			`<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">` +
-			`<title>` + http.StatusText(r.Status) + `</title>` +
-			`<p style="font:1.2rem/1.5 system-ui,sans-serif;max-width:36rem;margin:15vh auto;padding:0 1rem">` +
-			strings.ReplaceAll(html.EscapeString(r.Message), "&#39;", "'") + "</p></html>\n"), "text/html; charset=utf-8"
-	}
+// Problem is the Envelope of RFC 9457, for a budget without an API.
+func Problem(r *Refusal) Answer {
 	p := &problem{
 		Type: "about:blank", Title: http.StatusText(r.Status), Status: r.Status,
 		Detail: r.Message, Code: r.Code, Violated: r.Violated, Counter: r.Counter,
 	}
-	if r.Counter != nil {
+	if r.Counter != nil && r.Code != CostExceedsLimit {
 		p.Type, p.Title = quotaExceeded, "Quota exceeded"
 	}
-	return JSON(p), "application/problem+json"
+	return Answer{ContentType: "application/problem+json", Body: JSON(p)}
+}
+
+// Render returns the refusal as an answer in the given form.
+func (r *Refusal) Render(form Form, envelope Envelope) (a Answer) {
+	switch form {
+	case Enveloped:
+		a = envelope(r)
+	case Text:
+		a = Answer{ContentType: "text/plain; charset=utf-8", Body: []byte(r.Message + "\n")}
+	case Page:
+		a = Answer{ContentType: "text/html; charset=utf-8", Body: []byte(`<!doctype html><html lang="en"><meta charset="utf-8">` +
+			`<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">` +
+			`<title>` + http.StatusText(r.Status) + `</title>` +
+			`<p style="font:1.2rem/1.5 system-ui,sans-serif;max-width:36rem;margin:15vh auto;padding:0 1rem;overflow-wrap:anywhere">` +
+			strings.ReplaceAll(html.EscapeString(r.Message), "&#39;", "'") + "</p></html>\n")}
+	}
+	if a.Status = r.Status; r.RetryAfter > 0 {
+		a.RetryAfter = strconv.FormatInt(r.RetryAfter, 10)
+	}
+	return a
 }
 
 var safeAnywhere = json.JoinOptions(jsontext.EscapeForHTML(true), jsontext.AllowInvalidUTF8(true))

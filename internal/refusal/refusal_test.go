@@ -10,7 +10,6 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
 func TestASentenceSaysWhatRanOutWhenItReturnsAndWhatToDo(t *testing.T) {
@@ -30,29 +29,29 @@ func TestASentenceSaysWhatRanOutWhenItReturnsAndWhatToDo(t *testing.T) {
 	}
 	held := charge(ceiling, one, one, one, budget.Exhausted, 40*budget.Second)
 	held.Standing.InFlight = true
-	x402 := StampPurchase
-	x402.Payment = "x402"
+	x402 := Alternative{Endpoint: "POST /stamps/", Payment: "x402", Note: "It takes a minute."}
+	stamps, purchases := Wording{Request: "stamp", Allowance: "stamp"}, Wording{Request: "purchase", Allowance: "stamp"}
 	for want, c := range map[string]Case{
 		"This site has used today's 20 free small stamps. More are available at 00:00 UTC, in about 5 hours. " +
-			"To go on now, buy one with x402 at POST /api/v1/stamps/; it takes about a minute to become usable.": {
-			API: swarm.Pool, Charge: charge(allowance, 20*one, 20*one, one, budget.Exhausted, 5*hour), Bucket: "https://app.example", Size: "small", Alternative: &x402,
+			"To go on now, pay with x402 at POST /stamps/. It takes a minute.": {
+			Wording: stamps, Charge: charge(allowance, 20*one, 20*one, one, budget.Exhausted, 5*hour), Bucket: "https://app.example", Size: "small", Alternative: &x402,
 		},
 		"The sites at https://*.x.example get no free large stamps. This allowance is shared. There is still room for the sizes small and medium. " +
 			"Ask the operator of this gateway if you need more.": {
-			API: swarm.Pool, Charge: charge(allowance, 0, 0, one, budget.Denied, 0), Bucket: "https://*.x.example", Size: "large", OtherSizes: []string{"small", "medium"},
+			Wording: stamps, Charge: charge(allowance, 0, 0, one, budget.Denied, 0), Bucket: "https://*.x.example", Size: "large", OtherSizes: []string{"small", "medium"},
 		},
 		"This gateway has reached its ceiling of 10 purchases per hour, which is shared by all callers. " +
 			"More are available at 20:13 CET, in about 12 minutes. Try again then.": {
-			API: swarm.Bee, Charge: charge(ceiling, 10*one, 10*one, one, budget.Exhausted, 721*budget.Second), Zone: berlin,
+			Wording: purchases, Charge: charge(ceiling, 10*one, 10*one, one, budget.Exhausted, 721*budget.Second), Zone: berlin,
 		},
 		"This gateway has reached its ceiling of 1 request per hour, which is shared by all callers. Requests that are still in flight " +
 			"hold some of that and may give it back, so try again shortly. Otherwise more are available in 40 seconds.": {Charge: held},
 		`Your network address has 0.1 left of today's 0.5 BZZ (limit "caller"), and this request takes 0.2. ` +
 			"More is available at 00:00 UTC, in about 5 hours. Try again then.": {
-			API: swarm.Stamps, Charge: charge(money, one/2, 4*one/10, one/5, budget.Exhausted, 5*hour),
+			Wording: purchases, Charge: charge(money, one/2, 4*one/10, one/5, budget.Exhausted, 5*hour),
 		},
 		`This request would take 19.8 BZZ, but the limit is 0.5 per day (limit "caller"). Waiting will not help; ask for less.`: {
-			API: swarm.Stamps, Charge: charge(money, one/2, 0, 198*one/10, budget.TooCostly, 0),
+			Wording: purchases, Charge: charge(money, one/2, 0, 198*one/10, budget.TooCostly, 0),
 		},
 	} {
 		if c.Now = now; c.Zone == nil {
@@ -66,10 +65,10 @@ func TestASentenceSaysWhatRanOutWhenItReturnsAndWhatToDo(t *testing.T) {
 
 func TestOnlyAClientThatPrefersTextGetsIt(t *testing.T) {
 	for accept, want := range map[string]Form{
-		"": Bee, "*/*": Bee, "application/json, text/plain, */*": Bee, "text/html;q=0": Bee, "text/html;q=0.5, application/*": Bee, "text/event-stream": Bee,
+		"": Enveloped, "*/*": Enveloped, "application/json, text/plain, */*": Enveloped, "text/html;q=0": Enveloped, "text/html;q=0.5, application/*": Enveloped, "text/event-stream": Enveloped,
 		"text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8": Page, "TEXT/PLAIN": Text, "text/*": Text, "text/plain, */*": Text,
 	} {
-		if got := Negotiate([]string{accept}, Bee); got != want {
+		if got := Negotiate([]string{accept}); got != want {
 			t.Errorf("%q gets form %d, want %d", accept, got, want)
 		}
 	}

@@ -9,18 +9,26 @@ import (
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/origin"
-	"github.com/caddy-budget/caddy-budget/internal/swarm"
 )
 
-// StampPurchase is the alternative to a pooled stamp.
-var StampPurchase = Alternative{Endpoint: "POST /api/v1/stamps/", Note: "Usable after about a minute."}
+// Wording is an API's own words. The zero value speaks of requests.
+type Wording struct {
+	// Request is what one spending request is called, such as "purchase".
+	Request string
+	// Allowance is what the allowance gives away, such as "stamp".
+	Allowance string
+	// AllowanceCode and CeilingCode replace BudgetExhausted for those two limits.
+	AllowanceCode, CeilingCode Code
+	// Offer, if set, words an alternative that has an endpoint or a payment.
+	Offer func(*Alternative) string
+}
 
 // Case is all that a sentence about a refused charge is made from.
 type Case struct {
-	API    swarm.API // empty for a general budget
-	Charge *budget.Charge
-	Now    budget.Micros
-	Zone   *time.Location
+	Wording Wording
+	Charge  *budget.Charge
+	Now     budget.Micros
+	Zone    *time.Location
 	// Bucket and Size are the request's.
 	Bucket, Size string
 	// OtherSizes holds the sizes for which there is still room.
@@ -33,17 +41,20 @@ func (c *Case) Code() Code {
 	switch {
 	case c.Charge.Standing.Verdict == budget.TooCostly:
 		return CostExceedsLimit
-	case c.stampAllowance():
-		return AllowanceExhausted
-	case c.API != "" && c.Charge.Limit.Name == budget.Ceiling:
-		return CeilingReached
+	case c.Charge.Limit.Name == budget.Allowance:
+		return cmp.Or(c.Wording.AllowanceCode, BudgetExhausted)
+	case c.Charge.Limit.Name == budget.Ceiling:
+		return cmp.Or(c.Wording.CeilingCode, BudgetExhausted)
 	}
 	return BudgetExhausted
 }
 
-func (c *Case) stampAllowance() bool { return c.API != "" && c.Charge.Limit.Name == budget.Allowance }
+// givesAway reports whether the limit is an allowance of something that the API has a word for.
+func (c *Case) givesAway() bool {
+	return c.Wording.Allowance != "" && c.Charge.Limit.Name == budget.Allowance
+}
 
-// Wait returns the time until the charge will fit, and false if it never will.
+// Wait returns the time until the charge is sure to fit, and false if it never will.
 func (c *Case) Wait() (budget.Micros, bool) {
 	resetsAt := c.Charge.Standing.ResetsAt
 	return max(resetsAt-c.Now, 1), resetsAt != 0
@@ -163,23 +174,21 @@ func (c *Case) goods(n budget.Amount) string {
 	case l.Keeps(budget.BySize) && c.Size != "":
 		goods = c.Size + " " + goods
 	}
-	if c.stampAllowance() && !l.Priced {
+	if c.givesAway() && !l.Priced {
 		return "free " + goods
 	}
 	return goods
 }
 
 func (c *Case) things(n budget.Amount) string {
-	l, thing := c.Charge.Limit, "request"
+	l, thing := c.Charge.Limit, cmp.Or(c.Wording.Request, "request")
 	switch {
 	case l.Unit != "":
 		return l.Unit
 	case l.Priced:
 		thing = "unit"
-	case c.stampAllowance() || c.API == swarm.Pool:
-		thing = "stamp"
-	case c.API != "":
-		thing = "purchase"
+	case c.givesAway():
+		thing = c.Wording.Allowance
 	}
 	return plural(thing, n == budget.One)
 }
@@ -196,7 +205,9 @@ func (c *Case) when(wait budget.Micros) string {
 	if window := c.Charge.Limit.Window; window.Calendar() || wait > 120*budget.Second {
 		at := (c.Now + wait + 60*budget.Second - 1).Time().Truncate(time.Minute).In(c.Zone)
 		layout := "at 15:04 MST"
-		if wait > 24*3600*budget.Second {
+		if days := wait / (24 * 3600 * budget.Second); days >= 300 {
+			layout = "on 2 January 2006 " + layout
+		} else if wait > 24*3600*budget.Second {
 			layout = "on 2 January " + layout
 		}
 		moment = at.Format(layout) + ", " + moment
@@ -230,23 +241,19 @@ func Roughly(wait budget.Micros) string {
 
 func (c *Case) instead() string {
 	a := c.Alternative
-	if a.Endpoint == "" && a.Payment == "" {
-		return a.Note
-	}
-	text := "To go on now, use " + a.Endpoint
 	switch {
-	case c.API == swarm.Pool:
-		text = "To go on now, buy one" + phrase(" with ", a.Payment) + phrase(" at ", a.Endpoint)
+	case a.Endpoint == "" && a.Payment == "":
+		return a.Note
+	case c.Wording.Offer != nil:
+		return c.Wording.Offer(a)
 	case a.Payment != "":
-		text = "To go on now, pay with " + a.Payment + phrase(" at ", a.Endpoint)
+		return "To go on now, pay with " + a.Payment + Phrase(" at ", a.Endpoint) + "." + Phrase(" ", a.Note)
 	}
-	if a.Note == StampPurchase.Note {
-		return text + "; it takes about a minute to become usable."
-	}
-	return text + "." + phrase(" ", a.Note)
+	return "To go on now, use " + a.Endpoint + "." + Phrase(" ", a.Note)
 }
 
-func phrase(lead, text string) string {
+// Phrase returns text after lead, or nothing if there is no text.
+func Phrase(lead, text string) string {
 	if text == "" {
 		return ""
 	}
