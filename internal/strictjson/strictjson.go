@@ -30,10 +30,11 @@ func (v Value) Text() string {
 	if v.Null() {
 		return ""
 	}
-	return string(v.unquoted())
+	return string(v.Unquoted())
 }
 
-func (v Value) unquoted() []byte {
+// Unquoted returns a string's contents, and other values as written.
+func (v Value) Unquoted() []byte {
 	switch {
 	case !v.Quoted():
 		return v
@@ -165,7 +166,7 @@ func (r *reader) each(data []byte, visit func(name []byte, value Value)) error {
 		if err != nil {
 			return err
 		}
-		visit(name.unquoted(), value)
+		visit(name.Unquoted(), value)
 	}
 	_, err := r.ReadToken()
 	return err
@@ -182,7 +183,8 @@ func (v Value) Each(visit func(name []byte, value Value)) {
 	_ = r.each(v, visit) // it is valid
 }
 
-// Find returns the value at a path of names and array indexes, joined by dots.
+// Find returns the value at a path of names and array indexes, joined by dots,
+// in which "#" is an array's length. Asking an array for a member is an error.
 // Some parsers ignore the case of names, so a name that differs from the one
 // asked for only in case is an error.
 func (d *Document) Find(path string) (Value, error) {
@@ -194,6 +196,9 @@ func (d *Document) Find(path string) (Value, error) {
 		var found Value
 		var err error
 		array, index := len(v) > 0 && v[0] == '[', 0
+		if array && step != "#" && strings.Trim(step, "0123456789") != "" {
+			return nil, fmt.Errorf("the body has an array where an object with %q is expected; send one at a time", step)
+		}
 		visit := func(name []byte, value Value) {
 			switch {
 			case array && strconv.Itoa(index) == step, !array && string(name) == step:
@@ -208,6 +213,12 @@ func (d *Document) Find(path string) (Value, error) {
 		}
 		if members == nil {
 			v.Each(visit)
+		}
+		switch {
+		case step == "#" && array:
+			found = strconv.AppendInt(nil, int64(index), 10)
+		case step == "#" && !v.Null():
+			err = fmt.Errorf("the body must have an array for %q", path)
 		}
 		if err != nil {
 			return nil, err
