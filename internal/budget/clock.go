@@ -8,6 +8,10 @@ type Micros int64
 // Second is one second.
 const Second Micros = 1_000_000
 
+// Never is the expiry of what no clock ends. With 30 years of running time added,
+// it is still a number that a float64 holds exactly.
+const Never Micros = 8e15
+
 // MicrosOf returns t as microseconds since 1970.
 func MicrosOf(t time.Time) Micros { return Micros(t.UnixMicro()) }
 

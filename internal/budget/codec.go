@@ -18,7 +18,9 @@ func (e *Encoder) Text(s string) {
 	*e = append(*e, s...)
 }
 
-// Entry appends a journal entry.
+// Entry appends a journal entry. Details, if there are any, come before the
+// lines, after their number negated. So an entry of format 1, which had no
+// details, is also one of format 2.
 func (e *Encoder) Entry(entry *Entry) {
 	e.Int(int64(entry.At))
 	e.Text(entry.Budget)
@@ -29,6 +31,13 @@ func (e *Encoder) Entry(entry *Entry) {
 	e.Text(entry.RequestID)
 	e.Int(int64(entry.Cost))
 	e.Int(int64(entry.Status))
+	if len(entry.Details) > 0 {
+		e.Int(-int64(len(entry.Details)))
+		for _, detail := range entry.Details {
+			e.Text(detail.Name)
+			e.Text(detail.Value)
+		}
+	}
 	e.Int(int64(len(entry.Lines)))
 	for i := range entry.Lines {
 		line := &entry.Lines[i]
@@ -64,8 +73,9 @@ func (d *Decoder) Int() int64 {
 }
 
 // Count reads the length of a list whose items each take a byte or more.
-func (d *Decoder) Count() int {
-	n := d.Int()
+func (d *Decoder) Count() int { return d.count(d.Int()) }
+
+func (d *Decoder) count(n int64) int {
 	if n < 0 || n > int64(len(d.Data)) {
 		d.Fail()
 		return 0
@@ -90,7 +100,14 @@ func (d *Decoder) Entry() Entry {
 		At: Micros(d.Int()), Budget: d.Text(), Action: Action(d.Text()), Outcome: Outcome(d.Text()),
 		Origin: d.Text(), Size: d.Text(), RequestID: d.Text(), Cost: Amount(d.Int()), Status: int(d.Int()),
 	}
-	for range d.Count() {
+	n := d.Int()
+	if n < 0 {
+		for range d.count(-n) {
+			entry.Details = append(entry.Details, Detail{Name: d.Text(), Value: d.Text()})
+		}
+		n = d.Int()
+	}
+	for range d.count(n) {
 		entry.Lines = append(entry.Lines, Line{Limit: d.Text(), Key: d.Text(), Revealed: d.Text(), Amount: Amount(d.Int())})
 	}
 	return entry
@@ -98,17 +115,6 @@ func (d *Decoder) Entry() Entry {
 
 // SkipEntry passes over a journal entry, and returns its time and budget.
 func (d *Decoder) SkipEntry() (at Micros, budget []byte) {
-	at, budget = Micros(d.Int()), d.Bytes()
-	for range 5 {
-		d.Bytes()
-	}
-	d.Int()
-	d.Int()
-	for range d.Count() {
-		d.Bytes()
-		d.Bytes()
-		d.Bytes()
-		d.Int()
-	}
-	return at, budget
+	e := d.Entry()
+	return e.At, []byte(e.Budget)
 }

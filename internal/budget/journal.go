@@ -1,10 +1,15 @@
 package budget
 
-import "time"
+import (
+	"cmp"
+	"slices"
+	"time"
+)
 
 const (
-	// JournalCap is the most entries that a journal holds. At the cap, charges
-	// that were given back are dropped first, and then the oldest entries.
+	// JournalCap is the most charges that one budget's journal holds. At the cap,
+	// those that were given back are dropped first, and then the oldest. It holds
+	// as many other entries again, which no number of charges pushes out.
 	JournalCap = 500_000
 	// DefaultRetain is how long journal and history are kept unless configured.
 	DefaultRetain = 90 * 24 * time.Hour
@@ -38,12 +43,58 @@ type Entry struct {
 	// use that it cleared.
 	Lines []Line
 
-	// The rest is for charges, but a gap has Cost and Outcome too.
+	// The rest is mostly for charges. Cost is what the request cost in the end,
+	// and so is 0 if it was Refunded.
 	Origin, Size, RequestID string
 	Cost                    Amount
 	Outcome                 Outcome
 	Status                  int
 	Details                 Details
+}
+
+// Shelf is a part of a budget's journal that is trimmed by itself. The numbers
+// are part of the ledger's format.
+type Shelf uint8
+
+// The shelves.
+const (
+	ShelfCharges Shelf = iota
+	ShelfRefunds
+	ShelfActions // all but charges
+	Shelves      // how many there are
+)
+
+// Shelf returns where the entry is kept.
+func (e *Entry) Shelf() Shelf {
+	switch {
+	case e.Action != ActionCharge:
+		return ShelfActions
+	case e.Outcome == Refunded:
+		return ShelfRefunds
+	}
+	return ShelfCharges
+}
+
+// OverCap returns the shelf whose oldest entries must go next, given how many
+// entries each shelf of a budget holds. It reports false if none must.
+func OverCap(held [Shelves]int64) (Shelf, bool) {
+	switch {
+	case held[ShelfCharges]+held[ShelfRefunds] <= JournalCap:
+		return ShelfActions, held[ShelfActions] > JournalCap
+	case held[ShelfRefunds] > 0:
+		return ShelfRefunds, true
+	}
+	return ShelfCharges, true
+}
+
+// Confirm does to e what Store.Confirm says, if e is the uncertain entry that
+// was asked for, and reports whether it is.
+func (e *Entry) Confirm(asked *Entry, details Details) bool {
+	same := e.Outcome == Uncertain && e.At == asked.At && e.RequestID == asked.RequestID && slices.Equal(e.Lines, asked.Lines)
+	if same {
+		e.Outcome, e.Details = Kept, e.Details.With(details)
+	}
+	return same
 }
 
 // Detail is a named fact in a journal entry, such as the id of what was bought.
@@ -62,6 +113,25 @@ func (d Details) Get(name string) string {
 	return ""
 }
 
+// With returns d and more, whose details replace those of the same name. It changes neither.
+func (d Details) With(more Details) Details {
+	if len(d) == 0 {
+		return more
+	}
+	if len(more) == 0 {
+		return d
+	}
+	all := append(make(Details, 0, len(d)+len(more)), d...)
+	for _, detail := range more {
+		if i := slices.IndexFunc(all, func(other Detail) bool { return other.Name == detail.Name }); i >= 0 {
+			all[i] = detail
+		} else {
+			all = append(all, detail)
+		}
+	}
+	return all
+}
+
 // Line is the part of an entry that concerns one counter.
 type Line struct {
 	Limit, Key, Revealed string
@@ -69,19 +139,38 @@ type Line struct {
 }
 
 // Entry returns the request's journal entry, with its lines appended to lines.
+// A charge to a concurrent limit spends nothing, and has no line.
 func (r *Request) Entry(s Settlement, lines []Line) Entry {
 	for i := range r.Charges {
-		c := &r.Charges[i]
-		lines = append(lines, Line{Limit: c.Limit.Name, Key: c.Key, Revealed: c.Revealed, Amount: c.Cost})
+		if c := &r.Charges[i]; !c.Limit.Window.Concurrent() {
+			lines = append(lines, Line{Limit: c.Limit.Name, Key: c.Key, Revealed: c.Revealed, Amount: c.Cost})
+		}
 	}
-	size := r.Size
-	if s.Size != "" {
-		size = s.Size
+	e := Entry{
+		At: r.At, Action: ActionCharge, Budget: r.Budget, Lines: lines, Origin: r.Origin, Size: cmp.Or(s.Size, r.Size),
+		RequestID: r.ID, Outcome: s.Outcome, Status: s.Status, Details: r.Details.With(s.Details),
 	}
-	return Entry{
-		At: r.At, Action: ActionCharge, Budget: r.Budget, Lines: lines,
-		Origin: r.Origin, Size: size, RequestID: r.ID, Cost: r.Cost(), Outcome: s.Outcome, Status: s.Status,
+	if s.Outcome != Refunded {
+		e.Cost = r.Cost()
 	}
+	return e
+}
+
+// GrantEntry returns the journal entry of granting the charge's cost.
+func (c *Charge) GrantEntry(at Micros, id string) Entry {
+	e := c.Entry(at, ActionGrant, c.Cost)
+	if id != "" {
+		e.Details = Details{{Name: "id", Value: id}}
+	}
+	return e
+}
+
+// SetEntry returns the journal entry of Store.SetAmount.
+func (c *Charge) SetEntry(at Micros, amount *Amount) Entry {
+	if amount == nil {
+		return c.Entry(at, ActionUnset, 0)
+	}
+	return c.Entry(at, ActionSet, *amount)
 }
 
 // Entry returns the journal entry of an action on the charge's counter.
@@ -99,16 +188,6 @@ func PauseEntry(at Micros, budget string, paused bool) Entry {
 	return Entry{At: at, Action: ActionResume, Budget: budget}
 }
 
-// JournalQuery selects a page of the journal.
-type JournalQuery struct {
-	Budget string // empty for all
-	Since  Micros
-	After  string // the cursor that the previous page returned
-	Count  int
-	// Limit and Key, if set, select the entries that have a line with them.
-	Limit, Key string
-}
-
 // Hour is what happened to one limit in one hour. With an empty Limit it is
 // about the whole budget, and Spent counts the requests that were kept.
 type Hour struct {
@@ -121,3 +200,10 @@ type Hour struct {
 
 // HourOf returns the start of the hour that holds at.
 func HourOf(at Micros) Micros { return at - at%(3600*Second) }
+
+// SortHours puts hours in the order that Store.History promises.
+func SortHours(hours []Hour) {
+	slices.SortFunc(hours, func(a, b Hour) int {
+		return cmp.Or(cmp.Compare(a.Start, b.Start), cmp.Compare(a.Budget, b.Budget), cmp.Compare(a.Limit, b.Limit))
+	})
+}

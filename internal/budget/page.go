@@ -3,6 +3,7 @@ package budget
 import (
 	"cmp"
 	"container/heap"
+	"encoding/binary"
 	"slices"
 	"strings"
 )
@@ -20,38 +21,47 @@ type CounterQuery struct {
 	After    string
 	// Containing, if set, selects the counters with that text in their key or revealed key.
 	Containing string
+	// Refusing selects the keys that are refusing, also those with no live counter.
+	Refusing bool
 }
 
 // Page picks the counters that answer a query out of all of a limit's, in
-// memory that follows the page and not the limit. Offer never sorts, so a store
-// may call it under its lock.
+// memory that follows the page and not the limit. Add never sorts, so a store
+// may call it under its lock. A store may add a counter twice.
 type Page struct {
 	query CounterQuery
 	best  worstFirst
-	// held has the keys in best, because a store may offer a counter twice.
+	// held has the keys in best. It is nil, and best is a plain list, until Count were added.
 	held map[string]bool
 }
 
 // NewPage returns an empty page for q, whose Count is above 0.
 func NewPage(q CounterQuery) *Page {
-	return &Page{query: q, best: worstFirst{mostUsed: q.MostUsed}, held: map[string]bool{}}
+	return &Page{query: q, best: worstFirst{mostUsed: q.MostUsed}}
 }
 
-// Offer considers one counter.
-func (p *Page) Offer(key, revealed string, slots []Slot, now Instant) {
-	q, best := &p.query, &p.best
-	full := len(best.counters) == q.Count
+// Full reports whether the page has Count counters.
+func (p *Page) Full() bool { return len(p.best.counters) >= p.query.Count }
+
+// Add considers one counter.
+func (p *Page) Add(stored *StoredCounter, now Instant) {
+	q, best, key, full := &p.query, &p.best, stored.Key, p.Full()
 	if !q.MostUsed && (q.After != "" && key <= q.After || full && key > best.counters[0].Key) {
 		return
 	}
-	amount, listed := q.Amounts[key]
-	if !listed {
-		amount = q.Limit.Amount
-	}
-	if !slices.ContainsFunc(slots, func(s Slot) bool { return s.Used != 0 && s.Counts(now) }) {
+	if !q.Refusing && !stored.Live(now) || !strings.Contains(key, q.Containing) && !strings.Contains(stored.Revealed, q.Containing) {
 		return
 	}
-	c := Counter{Key: key, Revealed: revealed, Standing: Judge(slots, q.Limit.Window, amount, 0, now)}
+	c := stored.Counter(q.Limit, q.Amounts, now)
+	if q.Refusing && c.RefusedAt == 0 {
+		return
+	}
+	if p.held == nil {
+		if best.counters = append(best.counters, c); p.Full() {
+			p.makeHeap()
+		}
+		return
+	}
 	if full && best.compare(c, best.counters[0]) > 0 || p.held[key] {
 		return
 	}
@@ -65,10 +75,64 @@ func (p *Page) Offer(key, revealed string, slots []Slot, now Instant) {
 	heap.Fix(best, 0)
 }
 
-// Counters returns the page, in order. Nothing is offered after it.
+func (p *Page) makeHeap() {
+	p.held = make(map[string]bool, len(p.best.counters))
+	p.best.counters = withoutRepeats(p.best.counters, p.held)
+	heap.Init(&p.best)
+}
+
+func withoutRepeats(counters []Counter, seen map[string]bool) []Counter {
+	return slices.DeleteFunc(counters, func(c Counter) bool {
+		repeat := seen[c.Key]
+		seen[c.Key] = true
+		return repeat
+	})
+}
+
+// Counters returns the page, in order. Nothing is added after it.
 func (p *Page) Counters() []Counter {
-	slices.SortFunc(p.best.counters, p.best.compare)
-	return p.best.counters
+	counters := p.best.counters
+	if p.query.MostUsed {
+		counters = withoutRepeats(counters, map[string]bool{})
+		slices.SortFunc(counters, p.best.compare)
+		return counters
+	}
+	sorted := make([]Counter, 0, len(counters))
+	for _, i := range OrderByKey(len(counters), func(i int) string { return counters[i].Key }) {
+		if n := len(sorted); n == 0 || sorted[n-1].Key != counters[i].Key {
+			sorted = append(sorted, counters[i])
+		}
+	}
+	return sorted
+}
+
+// OrderByKey returns the numbers from 0 to n-1 in the order of their keys. It sorts
+// copies of each key's first bytes, since a million keys do not fit the CPU's cache.
+func OrderByKey(n int, key func(i int) string) []int {
+	type item struct {
+		high, low uint64
+		i         int
+	}
+	items := make([]item, n)
+	for i := range items {
+		var start [16]byte
+		copy(start[:], key(i))
+		items[i] = item{binary.BigEndian.Uint64(start[:]), binary.BigEndian.Uint64(start[8:]), i}
+	}
+	slices.SortFunc(items, func(a, b item) int {
+		switch {
+		case a.high != b.high:
+			return cmp.Compare(a.high, b.high)
+		case a.low != b.low:
+			return cmp.Compare(a.low, b.low)
+		}
+		return strings.Compare(key(a.i), key(b.i))
+	})
+	order := make([]int, n)
+	for i := range items {
+		order[i] = items[i].i
+	}
+	return order
 }
 
 // worstFirst is a heap whose root is the counter to beat.

@@ -21,7 +21,7 @@ func TestPageIsTheStartOfTheSortedCountersEvenIfSomeAreOfferedTwice(t *testing.T
 		for _, n := range rapid.SliceOf(rapid.IntRange(0, 30)).Draw(t, "keys") {
 			key := strconv.Itoa(n)
 			used[key] = Amount(1 + n%4)
-			page.Offer(key, "", []Slot{{Expires: 1, Fades: 1, Used: used[key]}}, Instant{})
+			page.Add(&StoredCounter{Key: key, Slots: []Slot{{Expires: 1, Fades: 1, Used: used[key]}}}, Instant{})
 		}
 		want := slices.Sorted(maps.Keys(used))
 		if q.MostUsed {

@@ -11,7 +11,9 @@ type Charge struct {
 	// Amount is the limit's amount for this key, and Listed says that a For line set it.
 	Amount Amount
 	Listed bool
-	Cost   Amount
+	// Set is filled in by the store, if Amount is the one from Store.SetAmount.
+	Set  bool
+	Cost Amount
 	// Member, if not 0, makes the counter count distinct members. One that it
 	// holds already always fits, costs nothing more (the store sets Cost to 0),
 	// and counts for a whole window from now. Such a charge is never given back.
@@ -38,7 +40,7 @@ type Request struct {
 	Charges []Charge
 	// Origin, Size and ID are for the journal. Origin may be an unlisted one.
 	Origin, Size, ID string
-	// Details are for the journal too, and are on record even after a crash.
+	// Details are for the journal too. The entry that a crash leaves Uncertain has them.
 	Details Details
 	// At is filled in by the store, with the wall time of its decision.
 	At Micros
@@ -57,26 +59,49 @@ func (r *Request) worst(shadow bool) (worst *Charge) {
 		if c.Standing.Verdict == Fits || c.Limit.Shadow != shadow {
 			continue
 		}
-		if worst == nil || c.Standing.Verdict > worst.Standing.Verdict ||
-			c.Standing.Verdict == worst.Standing.Verdict && c.Standing.ResetsAt > worst.Standing.ResetsAt {
+		if worst == nil || c.Standing.longerThan(worst.Standing) {
 			worst = c
 		}
 	}
 	return worst
 }
 
-// Cost returns the one figure that says most about the request: the cost in its
-// first priced limit, or else in its first limit.
-func (r *Request) Cost() Amount {
+// Cost returns the one figure that says most about the request: its cost in the
+// first priced limit, or else in the first limit. A limit that adds up use comes
+// before one that caps each request, whose cost is often only an estimate.
+func (r *Request) Cost() (cost Amount) {
+	best := 0
 	for i := range r.Charges {
-		if r.Charges[i].Limit.Priced {
-			return r.Charges[i].Cost
+		c, rank := &r.Charges[i], 1
+		if c.Limit.Priced {
+			rank += 2
+		}
+		if c.Limit.Window.Accumulates() {
+			rank++
+		}
+		if rank > best && !c.Limit.Window.Concurrent() {
+			best, cost = rank, c.Cost
 		}
 	}
-	if len(r.Charges) == 0 {
-		return 0
+	return cost
+}
+
+// Settle is the part of Reservation.Settle that all stores share. It passes each
+// charge to book, with the Final that the counter must come to. book may move the
+// charge. Afterwards Final is what the charge adds to the totals, and Entry is final.
+func (r *Request) Settle(s Settlement, book func(i int, c *Charge)) {
+	for i := range r.Charges {
+		c := &r.Charges[i]
+		switch {
+		case c.Limit.Window.Concurrent():
+			c.Final, c.Move = 0, nil
+		case c.Member != 0:
+			c.Final, c.Move = c.Cost, nil
+		}
+		if book(i, c); s.Outcome != Refunded {
+			c.Cost = c.Final
+		}
 	}
-	return r.Charges[0].Cost
 }
 
 // Outcome is how a charge ended.
@@ -101,9 +126,48 @@ type Settlement struct {
 	Details Details
 }
 
+// SetAmount puts the amount from Store.SetAmount in place of the config's.
+func (c *Charge) SetAmount(amount Amount) { c.Amount, c.Listed, c.Set = amount, true, true }
+
+// standing judges a cost. An amount that is set to 0 blocks the key, whatever it was granted.
+func (c *Charge) standing(slots []Slot, window *Window, cost Amount, now Instant) Standing {
+	s := Judge(slots, window, c.Amount, cost, now)
+	if c.Set && c.Amount == 0 {
+		return Standing{Used: s.Used, Verdict: Denied}
+	}
+	return s
+}
+
+// UseUp makes a charge that was judged find no room until a wall time, unless
+// that is 0. A limit that only counts still admits it.
+func (c *Charge) UseUp(until Micros) {
+	s := &c.Standing
+	if until == 0 || s.Allowance == Unlimited {
+		return
+	}
+	s.Used, s.InFlight = max(s.Used, s.Allowance), false
+	if s.Verdict <= Exhausted {
+		if s.Verdict, s.ResetsAt = Exhausted, max(s.ResetsAt, until); until == Never {
+			s.ResetsAt = 0
+		}
+	}
+}
+
+// Room returns how much of more Reservation.Grow may add to a charge whose
+// standing is up to date.
+func (c *Charge) Room(more Amount) Amount {
+	switch {
+	case c.Limit.Shadow:
+		return more
+	case !c.Limit.Window.HasCounters():
+		return min(more, c.Amount.Minus(c.Cost))
+	}
+	return min(more, c.Standing.Remaining())
+}
+
 // Judge fills in the charge's standing from the slots of its counter.
 func (c *Charge) Judge(slots []Slot, window *Window, now Instant) {
-	c.Standing = Judge(slots, window, c.Amount, c.Cost, now)
+	c.Standing = c.standing(slots, window, c.Cost, now)
 	if c.Member == 0 || c.Standing.Verdict == Denied {
 		return
 	}
@@ -118,7 +182,7 @@ func (c *Charge) Judge(slots []Slot, window *Window, now Instant) {
 // the given time.
 func (c *Charge) Charged(expires Micros) {
 	c.Standing.Used = c.Standing.Used.Plus(c.Cost)
-	if c.Standing.ResetsAt == 0 && c.Amount > 0 && c.Standing.Verdict == Fits {
+	if c.Standing.ResetsAt == 0 && c.Amount > 0 && c.Standing.Verdict == Fits && expires != Never {
 		c.Standing.ResetsAt = expires
 	}
 }
@@ -127,11 +191,12 @@ func (c *Charge) Charged(expires Micros) {
 // other way. The verdict stands.
 func (c *Charge) Restate(slots []Slot, window *Window, now Instant) {
 	verdict := c.Standing.Verdict
-	c.Standing = Judge(slots, window, c.Amount, 0, now)
+	c.Standing = c.standing(slots, window, 0, now)
 	c.Standing.Verdict = verdict
 }
 
 // MoveTo makes the charge one to the counter of move, at its cost.
 func (c *Charge) MoveTo(move *Charge) {
-	c.Key, c.Revealed, c.Amount, c.Listed, c.Final = move.Key, move.Revealed, move.Amount, move.Listed, move.Cost
+	c.Key, c.Revealed, c.Final = move.Key, move.Revealed, move.Cost
+	c.Amount, c.Listed, c.Set = move.Amount, move.Listed, move.Set
 }

@@ -32,7 +32,7 @@ type Verdict uint8
 // The verdicts, from the mildest.
 const (
 	Fits      Verdict = iota
-	Exhausted         // it fits after a wait
+	Exhausted         // the room is used up
 	TooCostly         // it costs more than the whole limit
 	Denied            // the limit is 0
 )
@@ -42,7 +42,7 @@ type Standing struct {
 	Allowance Amount // the limit's amount, plus grants
 	Used      Amount
 	// ResetsAt is when the cost will fit if it does not now, and otherwise when
-	// room next returns. It is 0 if neither will happen.
+	// room next returns. It is 0 if time alone brings neither.
 	ResetsAt Micros
 	Verdict  Verdict
 	// InFlight says that the cost would fit if the requests in flight were given back.
@@ -70,24 +70,44 @@ func Judge(slots []Slot, window *Window, amount, cost Amount, now Instant) Stand
 			s.Allowance = s.Allowance.Plus(-slot.Used)
 		}
 	}
-	if amount == 0 {
+	if amount == 0 || !window.Resets() {
 		s.ResetsAt = 0
 	} else if s.ResetsAt == 0 && window.Calendar() {
 		s.ResetsAt = window.Span(now.Wall).Expires
+	}
+	if !window.Resets() {
+		amount = s.Allowance // its grants last as long as its amount does
 	}
 
 	need := max(cost, 1)
 	switch {
 	case cost < TooMuch && need <= s.Remaining():
+	case cost < TooMuch && need <= s.Allowance.Minus(s.Used.Minus(held)):
+		s.Verdict, s.InFlight = Exhausted, true
 	case amount == 0:
 		s.Verdict = Denied
 	case need > amount || cost >= TooMuch:
-		s.Verdict, s.ResetsAt = TooCostly, 0
+		s.Verdict = TooCostly
 	default:
-		s.Verdict, s.ResetsAt = Exhausted, fitsAt(slots, s, need, now)
-		s.InFlight = need <= s.Allowance.Minus(s.Used.Minus(held))
+		s.Verdict = Exhausted
+	}
+	if s.Verdict != Fits {
+		if s.ResetsAt = 0; s.Verdict == Exhausted && need <= amount && window.Resets() {
+			s.ResetsAt = fitsAt(slots, s, need, now)
+		}
 	}
 	return s
+}
+
+// longerThan reports whether s makes a caller wait longer than other does.
+func (s Standing) longerThan(other Standing) bool {
+	switch {
+	case s.Verdict != other.Verdict:
+		return s.Verdict > other.Verdict
+	case s.InFlight != other.InFlight:
+		return other.InFlight
+	}
+	return cmp.Or(s.ResetsAt, Never) > cmp.Or(other.ResetsAt, Never)
 }
 
 // fitsAt returns the time from which need always fits, if nothing more is spent.

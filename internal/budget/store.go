@@ -49,15 +49,18 @@ type Store interface {
 
 	// Grant gives a counter c.Cost more room, for as long as a charge made now
 	// would count. It fills in c.Standing. A grant with the id of an earlier one
-	// in the same budget changes nothing, and reports false. An empty id never repeats.
+	// in the same budget changes nothing, and reports false. An empty id never
+	// repeats. Grant and Reset fail as Limit.NeedUse does.
 	Grant(ctx context.Context, c *Charge, id string) (granted bool, err error)
 	// SetAmount gives one counter an amount that wins over the config's, or with
 	// nil returns it to the config. Whatever judges a charge to that counter from
-	// then on replaces the charge's Amount, and makes it Listed. It fills in c.Standing.
+	// then on replaces the charge's Amount, as Charge.SetAmount does. An amount of 0
+	// blocks the key, grants and all. It fills in c.Standing, and c.Amount must be the config's.
 	SetAmount(ctx context.Context, c *Charge, amount *Amount) error
 	// SetAmounts returns what SetAmount has put in force for each limit, by key.
 	SetAmounts(ctx context.Context, limits []*Limit) ([]map[string]Amount, error)
 	// Reset clears a counter's use and keeps its grants. It fills in c.Standing.
+	// It also ends StoredCounter.LostUntil: for that key, or with no key for the whole limit.
 	Reset(ctx context.Context, c *Charge) error
 	// SetPaused stops or resumes all spending in a budget.
 	SetPaused(ctx context.Context, budget string, paused bool) error
@@ -75,9 +78,10 @@ type Store interface {
 	// Report returns what each key spent, whatever the journal has dropped. Rows
 	// are sorted by day, if that is asked for, and then by key.
 	Report(ctx context.Context, q ReportQuery) ([]ReportRow, error)
-	// Record journals, durably, an entry that charges no limit.
+	// Record journals, durably, an entry that charges no limit. An At of 0 is filled in.
 	Record(ctx context.Context, e *Entry) error
-	// Confirm makes an Uncertain entry, as Journal returned it, Kept, and adds details to it.
+	// Confirm makes an Uncertain entry, as Journal returned it, Kept, and adds details
+	// to it. It does nothing if the journal has no such entry any more.
 	Confirm(ctx context.Context, e *Entry, details Details) error
 
 	// Memo returns the text kept under a name in a budget, or "". Memos are how
@@ -101,7 +105,8 @@ type Reservation interface {
 	// was made in, and is called once. When it returns, room that was given back
 	// is usable, and each charge's Key, Cost and Standing say how it ended,
 	// except that a Refunded request keeps its costs for the record. A charge to
-	// a concurrent limit is freed, whatever its Final.
+	// a concurrent limit is freed, whatever its Final. If the store is closed, or
+	// is down and cannot write a change of cost yet, it returns ErrUnavailable.
 	Settle(ctx context.Context, s Settlement) error
 	// Renew makes the charges to rolling windows count as if they were made now,
 	// durably, for a request that the upstream does not have yet. If one has
@@ -110,9 +115,13 @@ type Reservation interface {
 	Renew(ctx context.Context) (fits bool, err error)
 	// Grow durably adds to the Cost of the request's charge with that index: as
 	// much of more as its counter has room for, which it returns. A limit in
-	// shadow has room for all of it.
+	// shadow has room for all of it. What is added counts in the window that holds
+	// now, and is the first to be given back.
 	Grow(ctx context.Context, charge int, more Amount) (Amount, error)
 }
+
+// GrantMemo returns the name of the memo that records a grant's id, for good.
+func GrantMemo(id string) string { return "grant id " + id }
 
 // Freshness says how old an answer may be.
 type Freshness uint8
@@ -124,15 +133,12 @@ const (
 	Recent
 )
 
-// RefusingFor is how long after its last refusal a limit can count as refusing.
-const RefusingFor = 3600 * Second
-
 // State is what troubles a budget.
 type State struct {
 	Paused bool
 	// Refusing holds the shared limits that refused a request within RefusingFor,
-	// and would refuse it again now, sorted by name. A request that can never
-	// fit does not count.
+	// and would refuse it again now, sorted by name. A request that costs more
+	// than the whole limit does not count, but one to a limit of 0 does.
 	Refusing []Refusing
 }
 

@@ -1,9 +1,11 @@
 package budget
 
 import (
+	"errors"
 	"fmt"
-	"sort"
-	"sync/atomic"
+	"regexp"
+	"strconv"
+	"strings"
 	"time"
 )
 
@@ -21,16 +23,19 @@ const (
 	Concurrent Period = "concurrent"
 )
 
-// grains is how many slots a rolling window is cut into. It bounds a counter's
-// memory, and makes room return at most one hundredth of the window late.
-const grains = 100
-
 // Window says for how long a charge counts. It is safe for concurrent use.
 type Window struct {
 	period Period
-	length Micros
 	zone   *time.Location
-	latest atomic.Pointer[Span]
+	// name is the window as a config has it. See Phrase and Current for the other two.
+	name, phrase, current string
+	timing                timing
+}
+
+// timing dates the charges of one kind of window.
+type timing interface {
+	span(now Micros) Span
+	length(now Micros) Micros
 }
 
 // Span is a stretch of wall time in which all charges share one expiry.
@@ -39,103 +44,124 @@ type Span struct {
 	Expires  Micros
 }
 
-// CalendarWindow returns a Day, Week or Month in zone.
-func CalendarWindow(period Period, zone *time.Location) *Window {
-	return &Window{period: period, zone: zone}
+// ParseWindow reads a window as a config has it, after the word "per" if there is one.
+func ParseWindow(text string, zone *time.Location) (*Window, error) {
+	w, err := parseWindow(text, zone)
+	if err == nil {
+		w.zone = zone
+	}
+	return w, err
 }
 
-// RollingWindow returns a window in which no stretch of the given length, a
-// millisecond or more, holds more than the limit.
-func RollingWindow(length time.Duration) *Window {
-	return &Window{period: Rolling, length: Micros(length.Microseconds()), zone: time.UTC}
+func parseWindow(text string, zone *time.Location) (*Window, error) {
+	const shortest, longest = time.Millisecond, 3660 * 24 * time.Hour
+	name := strings.ToLower(strings.Join(strings.Fields(text), " "))
+	switch period := Period(name); period {
+	case Day, Week, Month:
+		return CalendarWindow(period, zone), nil
+	case PerRequest:
+		return RequestWindow(), nil
+	case Ever:
+		return EverWindow(), nil
+	case Concurrent:
+		return ConcurrentWindow(), nil
+	case "second", "minute", "hour":
+		name = "1" + name[:1]
+	}
+	if rest, ok := strings.CutPrefix(name, "month from"); ok {
+		day, err := strconv.Atoi(strings.TrimSpace(rest))
+		if err != nil || day < 1 || day > 31 {
+			return nil, fmt.Errorf("window %q needs a day of the month from 1 to 31, as in month from 15", text)
+		}
+		return MonthWindow(day, zone), nil
+	}
+	length, err := parseDuration(name)
+	switch {
+	case err != nil || strings.HasSuffix(text, "M"): // "1M" may well mean a month
+		return nil, fmt.Errorf("window %q is unknown; write request, second, minute, hour, day, week, month, or a duration such as 90m or 30d; "+
+			"there are also month from <day>, ever and concurrent", text)
+	case length < shortest || length > longest:
+		return nil, fmt.Errorf("window %q must be from 1ms to 3660d", text)
+	}
+	return RollingWindow(length), nil
 }
 
-// RequestWindow returns the window of a limit that caps each request by itself.
-func RequestWindow() *Window { return &Window{period: PerRequest, zone: time.UTC} }
+var inDays = regexp.MustCompile(`[0-9.]+d`)
+
+// parseDuration is time.ParseDuration with the unit "d" for 24 hours.
+func parseDuration(text string) (time.Duration, error) {
+	var bad error
+	length, err := time.ParseDuration(inDays.ReplaceAllStringFunc(text, func(match string) string {
+		days, err := strconv.ParseFloat(strings.TrimSuffix(match, "d"), 64)
+		bad = errors.Join(bad, err)
+		return strconv.FormatFloat(24*days, 'f', -1, 64) + "h"
+	}))
+	return length, errors.Join(bad, err)
+}
 
 // Period returns the kind of the window.
 func (w *Window) Period() Period { return w.period }
 
+// HasCounters is false for a window that caps each request by itself.
+func (w *Window) HasCounters() bool { return w.period != PerRequest }
+
+// Concurrent reports whether a charge counts only while its request is in flight.
+func (w *Window) Concurrent() bool { return w.period == Concurrent }
+
+// Accumulates reports whether a charge still counts after its request has ended.
+func (w *Window) Accumulates() bool { return w.HasCounters() && !w.Concurrent() }
+
 // Calendar reports whether the window resets at fixed times.
-func (w *Window) Calendar() bool { return w.period != Rolling && w.period != PerRequest }
+func (w *Window) Calendar() bool { return w.period == Day || w.period == Week || w.period == Month }
 
-// Span returns the span that holds now. A PerRequest window has none.
-func (w *Window) Span(now Micros) Span {
-	if w.period == Rolling {
-		grain := w.length / grains
-		from := now - now%grain
-		return Span{From: from, To: from + grain, Expires: from + grain + w.length}
-	}
-	if s := w.latest.Load(); s != nil && s.From <= now && now < s.To {
-		return *s
-	}
-	year, month, day := now.Time().In(w.zone).Date()
-	first := time.Date(year, month, day, 0, 0, 0, 0, time.UTC)
-	next := first.AddDate(0, 0, 1)
-	switch w.period {
-	case Week:
-		first = first.AddDate(0, 0, -(int(first.Weekday())+6)%7)
-		next = first.AddDate(0, 0, 7)
-	case Month:
-		first = first.AddDate(0, 0, 1-day)
-		next = first.AddDate(0, 1, 0)
-	}
-	s := &Span{From: w.dawn(first), To: w.dawn(next)}
-	s.Expires = s.To
-	w.latest.Store(s)
-	return *s
-}
+// Rolling reports whether each charge counts for one length from when it was made.
+func (w *Window) Rolling() bool { return w.period == Rolling }
 
-// dawn finds the first moment of a date, given as its midnight in UTC. It
-// searches, because a zone may skip its midnight or have it twice.
-func (w *Window) dawn(date time.Time) Micros {
-	const reach = 26 * 3600
-	earliest := date.Unix() - reach
-	n := sort.Search(2*reach, func(i int) bool {
-		unix := earliest + int64(i)
-		_, offset := time.Unix(unix, 0).In(w.zone).Zone()
-		return unix+int64(offset) >= date.Unix()
-	})
-	return Micros(earliest+int64(n)) * Second
-}
+// Resets reports whether room returns as time passes.
+func (w *Window) Resets() bool { return w.Calendar() || w.Rolling() }
 
-// Length returns the length of the window that holds now.
-func (w *Window) Length(now Micros) Micros {
-	if !w.Calendar() {
-		return w.length
-	}
-	s := w.Span(now)
-	return s.To - s.From
-}
+// Span returns the span that holds now. It expires Never unless the window resets.
+func (w *Window) Span(now Micros) Span { return w.timing.span(now) }
+
+// Length returns the length of the window that holds now, or 0 unless the window resets.
+func (w *Window) Length(now Micros) Micros { return w.timing.length(now) }
 
 // Life returns the running time after which a charge made now has expired,
 // whatever the wall clock says by then.
 func (w *Window) Life(now Micros) Micros {
+	if !w.Resets() {
+		return Never
+	}
 	length := w.Length(now)
 	return length + 2*length/grains
 }
 
-// String returns the window as a config has it: "day", "hour", "90m".
-func (w *Window) String() string {
-	if w.period != Rolling {
-		return string(w.period)
+// GrantExpires returns the wall time at which a grant made now ends.
+func (w *Window) GrantExpires(now Micros) Micros {
+	if w.Rolling() {
+		return now + w.Length(now)
 	}
-	for _, unit := range []struct {
-		length       Micros
-		name, suffix string
-	}{{86400 * Second, "24h", "d"}, {3600 * Second, "hour", "h"}, {60 * Second, "minute", "m"}, {Second, "second", "s"}} {
-		if w.length == unit.length {
-			return unit.name
-		}
-		if w.length%unit.length == 0 {
-			return fmt.Sprint(int64(w.length/unit.length), unit.suffix)
-		}
-	}
-	return (time.Duration(w.length) * time.Microsecond).String()
+	return w.Span(now).Expires
 }
 
-// Zone returns the time zone of a calendar window, and UTC for the others.
+// String returns the window as a config has it: "day", "90m", "month from 15", "ever".
+func (w *Window) String() string { return w.name }
+
+// Phrase returns the words that follow an amount in a sentence: "per day", "at once", "in all".
+func (w *Window) Phrase() string { return w.phrase }
+
+// Current returns "today's", "this week's" or "this month's", and "" unless the
+// window follows the calendar.
+func (w *Window) Current() string { return w.current }
+
+// Zone returns the time zone of the calendar, and of the days in a report.
 func (w *Window) Zone() *time.Location { return w.zone }
 
 // Signature is equal for two windows exactly when they expire charges alike.
-func (w *Window) Signature() string { return w.String() + " " + w.zone.String() }
+// Ledgers keep it, so it is part of their format.
+func (w *Window) Signature() string {
+	if w.Calendar() {
+		return w.name + " " + w.zone.String()
+	}
+	return w.name + " UTC"
+}

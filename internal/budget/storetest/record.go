@@ -38,6 +38,7 @@ var recordTests = []test{
 		expectCharge("1", kept, one/4)
 		f.refund(reserve("2"))
 		expectCharge("2", refunded, one/2)
+		want[0].Cost = 0
 		f.settle(reserve("3"), uncertain, one, one/2)
 		expectCharge("3", uncertain, one/2)
 		f.store.NoteRefusal(f.refuse(charge(money, "", 10*one)).Request)

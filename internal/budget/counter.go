@@ -1,0 +1,85 @@
+package budget
+
+import (
+	"fmt"
+	"slices"
+)
+
+// StoredCounter is all that a store knows about one key of a limit.
+type StoredCounter struct {
+	Key, Revealed string
+	Slots         []Slot
+	// Set is the amount from Store.SetAmount, or nil.
+	Set *Amount
+	// Matched is the Amount of the key's last charge if that was Listed by the
+	// config, or nil. A pattern cannot be matched against a hashed key later.
+	Matched *Amount
+	Refused Refused
+	// LostUntil, if not 0, makes the counter used up until that wall time,
+	// because a repair may have lost some of its use.
+	LostUntil Micros
+}
+
+// Live reports whether the counter has use or a grant in force.
+func (s *StoredCounter) Live(now Instant) bool {
+	return slices.ContainsFunc(s.Slots, func(slot Slot) bool { return slot.Used != 0 && slot.Counts(now) })
+}
+
+// Counter returns how the counter stands in l, whose Limit.Amounts are given.
+// It is refusing if it refused lately, and would refuse the same request now.
+func (s *StoredCounter) Counter(l *Limit, amounts map[string]Amount, now Instant) Counter {
+	c := Charge{Limit: l, Amount: l.Amount}
+	if amount, listed := amounts[s.Key]; listed {
+		c.Amount = amount
+	} else if s.Matched != nil {
+		c.Amount = *s.Matched
+	}
+	if s.Set != nil {
+		c.SetAmount(*s.Set)
+	}
+	judge := func(cost Amount) Standing {
+		c.Cost = cost
+		c.Judge(s.Slots, l.Window, now)
+		c.UseUp(s.LostUntil)
+		return c.Standing
+	}
+	counter := Counter{Key: s.Key, Revealed: s.Revealed}
+	if s.Refused.Recent(now.Wall) {
+		counter.Standing = judge(s.Refused.Cost)
+		if _, refusing := c.Refused(now.Wall); refusing {
+			counter.RefusedAt = s.Refused.At
+			return counter
+		}
+	}
+	counter.Standing = judge(0)
+	return counter
+}
+
+// MayShare reports whether the charge goes to the counter OverflowKey if its
+// own is not live and the limit has MaxKeys. If the limit has a place for it, it
+// may have gone there before, so its own counter starts with the slots of Inherit.
+func (c *Charge) MayShare() bool { return !c.Listed && c.Key != OverflowKey && !c.Limit.Shared() }
+
+// Inherited is the Member of a slot that Inherit made. No real member has that number.
+const Inherited = 2
+
+// Inherit returns the use that a new counter takes over from the slots of OverflowKey.
+func Inherit(overflow []Slot, now Instant) (slots []Slot) {
+	for _, slot := range overflow {
+		if slot.Used > 0 && slot.Counts(now) {
+			if slot.Held = 0; slot.Member == 0 {
+				slot.Member = Inherited
+			}
+			slots = append(slots, slot)
+		}
+	}
+	return slots
+}
+
+// NeedUse returns an error if the limit keeps no use that a grant or a reset could change.
+func (l *Limit) NeedUse() error {
+	if l.Window.Concurrent() {
+		return fmt.Errorf("limit %s counts only requests in flight, so there is nothing to grant or reset; use set to change its amount", l.Name)
+	}
+	return l.NeedCounters()
+}
