@@ -30,7 +30,8 @@ const (
 	maxDigits = 100
 )
 
-// ParseAmount reads the amount of a limit.
+// ParseAmount reads the amount of a limit. It takes 200MB for a number of bytes,
+// so use ParseAmountIn where the unit is known.
 func ParseAmount(text string) (Amount, error) {
 	text = strings.TrimSpace(text)
 	if text == "" {
@@ -39,11 +40,18 @@ func ParseAmount(text string) (Amount, error) {
 	if text == "-1" || strings.EqualFold(text, "unlimited") {
 		return Unlimited, nil
 	}
-	d, err := parseDecimal(strings.ReplaceAll(text, "_", ""))
-	if err != nil {
-		return 0, fmt.Errorf("amount %q %w; write it like 20, 0.5 or unlimited", text, err)
+	number, bytes := cutByteSuffix(text)
+	var d apd.Decimal
+	if err := parseDecimal(&d, strings.ReplaceAll(number, "_", "")); err != nil {
+		return 0, fmt.Errorf("amount %q %w; write it like 20, 0.5, 200MB or unlimited", text, err)
 	}
-	amount, exact := roundUp(d)
+	if bytes > 0 {
+		d.Coeff.Mul(&d.Coeff, apd.NewBigInt(bytes))
+	}
+	amount, exact := roundUp(&d)
+	if bytes > 0 && amount != TooMuch {
+		return amount - amount%One, nil // 0.1KiB is 102 whole bytes
+	}
 	switch {
 	case amount == TooMuch:
 		return 0, fmt.Errorf("amount %q is above the largest, %s; write unlimited for no limit", text, MaxAmount)
@@ -53,51 +61,114 @@ func ParseAmount(text string) (Amount, error) {
 	return amount, nil
 }
 
-// Product multiplies decimal numbers exactly and rounds the result up. Its
-// error completes a sentence about the factor whose index it returns.
+// Sum is an exact sum of products of decimal numbers. The zero value is empty.
+// It does not allocate for integers and short decimals.
+type Sum struct {
+	total, product apd.Decimal
+	open           bool // the product has a factor
+}
+
+// Times multiplies the current product by a number. Its error completes a
+// sentence about that number.
+func (s *Sum) Times(text string) error {
+	var factor apd.Decimal
+	if err := parseDecimal(&factor, strings.TrimSpace(text)); err != nil {
+		return err
+	}
+	if !s.open {
+		s.product.Set(&factor)
+		s.open = true
+		return nil
+	}
+	s.product.Coeff.Mul(&s.product.Coeff, &factor.Coeff)
+	if s.product.Exponent += factor.Exponent; outOfRange(s.product.Exponent / 10) {
+		return errOutOfRange
+	}
+	return nil
+}
+
+// Plus ends the current product, and starts the next.
+func (s *Sum) Plus() {
+	if s.open {
+		// BaseContext does not round, and Times has kept the exponents in its range.
+		_, _ = apd.BaseContext.Add(&s.total, &s.total, &s.product)
+	}
+	s.open = false
+}
+
+// Total returns the sum, rounded up to six places, or TooMuch.
+func (s *Sum) Total() Amount {
+	s.Plus()
+	amount, _ := roundUp(&s.total)
+	return amount
+}
+
+// Product is a Sum of one product. Its error is about the factor whose index it returns.
 func Product(factors ...string) (cost Amount, culprit int, err error) {
-	product := apd.New(1, 0)
+	var sum Sum
 	for i, text := range factors {
-		d, err := parseDecimal(strings.TrimSpace(text))
-		if err != nil {
+		if err := sum.Times(text); err != nil {
 			return 0, i, err
 		}
-		// BaseContext does not round, and only its exponent can overflow.
-		if _, err := apd.BaseContext.Mul(product, product, d); err != nil {
-			return 0, i, errOutOfRange
-		}
 	}
-	cost, _ = roundUp(product)
-	return cost, 0, nil
+	return sum.Total(), 0, nil
 }
 
 var errOutOfRange = errors.New("is out of range")
 
-func parseDecimal(text string) (*apd.Decimal, error) {
+func outOfRange(exponent int32) bool { return exponent > 10*maxDigits || exponent < -10*maxDigits }
+
+func parseDecimal(d *apd.Decimal, text string) error {
 	if text == "" {
-		return nil, errors.New("is missing")
+		return errors.New("is missing")
 	}
 	if len(text) > maxDigits {
-		return nil, fmt.Errorf("is longer than %d characters", maxDigits)
+		return fmt.Errorf("is longer than %d characters", maxDigits)
 	}
-	d, _, err := apd.NewFromString(text)
+	if digits, exponent, ok := parseShort(text); ok {
+		d.SetFinite(digits, exponent)
+		return nil
+	}
+	long, _, err := apd.NewFromString(text)
 	switch {
-	case err != nil || d.Form != apd.Finite:
-		return nil, errors.New("is not a number")
-	case d.Sign() < 0:
-		return nil, errors.New("is negative")
-	case d.Exponent > 10*maxDigits || d.Exponent < -10*maxDigits:
-		return nil, errOutOfRange
+	case err != nil || long.Form != apd.Finite:
+		return errors.New("is not a number")
+	case long.Sign() < 0:
+		return errors.New("is negative")
+	case outOfRange(long.Exponent):
+		return errOutOfRange
 	}
-	return d, nil
+	d.Abs(long) // -0 is 0
+	return nil
+}
+
+// parseShort reads what most numbers are, digits and perhaps a point, without allocating.
+func parseShort(text string) (digits int64, exponent int32, ok bool) {
+	whole, fraction, _ := strings.Cut(text, ".")
+	if n := len(whole) + len(fraction); n == 0 || n > 18 {
+		return 0, 0, false
+	}
+	for _, part := range [...]string{whole, fraction} {
+		for _, c := range []byte(part) {
+			if c < '0' || c > '9' {
+				return 0, 0, false
+			}
+			digits = digits*10 + int64(c-'0')
+		}
+	}
+	return digits, -int32(len(fraction)), true
 }
 
 func roundUp(d *apd.Decimal) (amount Amount, exact bool) {
-	d.Exponent += places
-	var whole, fraction apd.Decimal
-	d.Modf(&whole, &fraction)
-	n, err := whole.Int64()
-	if err != nil || Amount(n) > MaxAmount {
+	var millionths, whole, fraction apd.Decimal
+	millionths.Set(d).Exponent += places
+	millionths.Modf(&whole, &fraction)
+	for ; whole.Exponent > 0 && whole.Coeff.IsInt64(); whole.Exponent-- {
+		var ten apd.BigInt
+		whole.Coeff.Mul(&whole.Coeff, ten.SetInt64(10))
+	}
+	n := whole.Coeff.Int64()
+	if !whole.Coeff.IsInt64() || Amount(n) > MaxAmount {
 		return TooMuch, false
 	}
 	if fraction.IsZero() {

@@ -43,6 +43,52 @@ func TestAProductRoundsUpOnceAndNeverWraps(t *testing.T) {
 	}
 }
 
+func TestBytesAreReadAndShownWithTheirMultiple(t *testing.T) {
+	for text, want := range map[string]string{
+		"200MB": "200 MB", "1.5GiB": "1.5 GiB", "200 mb": "200 MB", "1kb": "1 kB", "0.1KiB": "102 bytes", "1B": "1 byte", "1234567": "1.23 MB", "1TB": "1 TB",
+	} {
+		if got, err := ParseAmountIn(text, UnitBytes); err != nil || got.In(UnitBytes) != want {
+			t.Errorf("%q is %s, %v; want %s", text, got.In(UnitBytes), err, want)
+		}
+	}
+	if _, err := ParseAmountIn("2MB", "tokens"); err == nil {
+		t.Error("2MB was taken for tokens")
+	}
+}
+
+func TestAnAmountIsShownWithItsUnit(t *testing.T) {
+	for want, got := range map[string]string{
+		"1 request": new(Limit).Format(One), "3,866 requests": new(Limit).Format(3866 * One), "2": (&Limit{Priced: true}).Format(2 * One),
+		"2.50 USD": (5 * One / 2).In("USD"), "1,000,000.000001 BZZ": (1e6*One + 1).In("BZZ"), "1 query": One.In("queries"), "1 ms": One.In("ms"),
+		"unlimited": Unlimited.In("tokens"),
+	} {
+		if got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
+
+func TestASumRoundsUpOnceAndDoesNotAllocate(t *testing.T) {
+	for want, products := range map[Amount][][]string{
+		1: {{"0.0000004"}, {"0.0000002", "3"}}, 3_585 * One: {{"1234", "2.5"}, {"50", "10"}}, TooMuch: {{"1000000000000"}, {"0.0000001"}},
+	} {
+		var got Amount
+		allocations := testing.AllocsPerRun(10, func() {
+			var sum Sum
+			for _, factors := range products {
+				for _, factor := range factors {
+					_ = sum.Times(factor)
+				}
+				sum.Plus()
+			}
+			got = sum.Total()
+		})
+		if got != want || allocations > 0 && want != TooMuch {
+			t.Errorf("%v is %d after %v allocations, want %d", products, got, allocations, want)
+		}
+	}
+}
+
 func FuzzProductAgreesWithFractions(f *testing.F) {
 	f.Add("0.1", "3")
 	f.Add("1e12", "1.0000001")

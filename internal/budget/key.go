@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/caddy-budget/caddy-budget/internal/origin"
 )
@@ -19,6 +20,9 @@ const (
 	separator = "|"
 	// maxRevealed bounds the plain text that is kept beside a hashed key.
 	maxRevealed = 256
+	// patternMark, in a Revealed field, is followed by the stored key of the
+	// pattern that a hashed key fits. It is not UTF-8, so no caller can write it.
+	patternMark = "\xff"
 )
 
 // plainKey joins values so that no value can pass for two.
@@ -36,25 +40,18 @@ func appendPlainKey(key []byte, values []string) []byte {
 
 func splitPlainKey(key string) []string { return strings.Split(key, "\x00") }
 
-// AmountFor returns the limit's amount for values, which are normalised and in
-// the order of By, and whether a For line names them.
-func (l *Limit) AmountFor(values []string) (amount Amount, listed bool) {
-	if len(l.For) > 0 {
-		var room [128]byte
-		if amount, ok := l.For[string(appendPlainKey(room[:0], values))]; ok {
-			return amount, true
-		}
-	}
-	return l.Amount, false
-}
-
 // Charge returns a charge of cost to the counter of values, which are
 // normalised and in the order of By.
 func (l *Limit) Charge(h *Hasher, values []string, cost Amount) Charge {
 	c := Charge{Limit: l, Key: l.key(h, values), Cost: cost}
-	c.Amount, c.Listed = l.AmountFor(values)
+	var room [128]byte
+	var pattern []byte
+	c.Amount, c.Listed, pattern = l.lookUp(values, room[:0])
 	if l.Reveal {
 		c.Revealed = Clip(strings.Join(values, separator), maxRevealed)
+	}
+	if pattern != nil && l.Hashed() {
+		c.Revealed += patternMark + l.key(h, splitPlainKey(string(pattern)))
 	}
 	return c
 }
@@ -74,39 +71,64 @@ func (l *Limit) key(h *Hasher, values []string) string {
 	return strings.Join(parts, separator)
 }
 
-// Amounts returns the limit's For lines by stored key.
-func (l *Limit) Amounts(h *Hasher) map[string]Amount {
-	amounts := make(map[string]Amount, len(l.For))
-	for plain, amount := range l.For {
-		amounts[l.key(h, splitPlainKey(plain))] = amount
-	}
-	return amounts
+// RevealedText returns the part of a Revealed field that is for people.
+func RevealedText(revealed string) string {
+	text, _, _ := strings.Cut(revealed, patternMark)
+	return text
 }
 
-// ForLines returns a charge of nothing to each counter that a For line names, sorted by key.
-func (l *Limit) ForLines(h *Hasher) []Charge {
-	charges := make([]Charge, 0, len(l.For))
-	for plain := range l.For {
-		charges = append(charges, l.Charge(h, splitPlainKey(plain), 0))
+// split cuts a key into its values. Separators beyond those between the values
+// belong to the last dimension that may hold them.
+func (l *Limit) split(key string, mayHold func(Dimension) bool) []string {
+	parts := strings.Split(key, separator)
+	for i := len(l.By) - 1; i >= 0 && len(parts) > len(l.By); i-- {
+		if end := i + 1 + len(parts) - len(l.By); mayHold(l.By[i]) {
+			parts = slices.Replace(parts, i, end, strings.Join(parts[i:end], separator))
+		}
 	}
-	slices.SortFunc(charges, func(a, b Charge) int { return strings.Compare(a.Key, b.Key) })
-	return charges
+	return parts
 }
 
-// PlainKeys returns the keys of Limit.For that stand for values. An empty size
-// stands for each of the given sizes.
-func (l *Limit) PlainKeys(values, sizes []string) []string {
-	i := slices.Index(l.By, BySize)
-	if i < 0 || values[i] != "" {
-		return []string{plainKey(values)}
+// plainValues returns the values of a stored key, and whether all are known in
+// plain. Those that are not stay hashes.
+func (l *Limit) plainValues(key, revealed string) (values []string, known bool) {
+	text := RevealedText(revealed)
+	if l.Reveal && text != "" && len(text) <= maxRevealed-utf8.UTFMax { // longer text may have been clipped
+		// With several values, a bar in one of them would leave it unclear which.
+		if values = strings.Split(text, separator); len(values) == len(l.By) {
+			return values, true
+		} else if len(l.By) == 1 {
+			return []string{text}, true
+		}
 	}
-	values = slices.Clone(values)
-	keys := make([]string, len(sizes))
-	for n, size := range sizes {
-		values[i] = size
-		keys[n] = plainKey(values)
+	values = l.split(key, Dimension.fromAPI)
+	if len(values) != len(l.By) {
+		return values, false
 	}
-	return keys
+	known = true
+	for i, d := range l.By {
+		if values[i] == EmptyValue {
+			values[i] = ""
+		} else if d.Hashed() {
+			known = false
+		}
+	}
+	return values, known
+}
+
+// splitTyped cuts a key as a person types it. Its size may be left out, and is then empty.
+func (l *Limit) splitTyped(text string) ([]string, error) {
+	values := l.split(text, func(d Dimension) bool { return d.open() && d != ByIP })
+	if i := slices.Index(l.By, BySize); i >= 0 && len(values) == len(l.By)-1 {
+		values = slices.Insert(values, i, "")
+	}
+	if text == "" || len(values) != len(l.By) {
+		return nil, fmt.Errorf("a key of limit %s has the form %s", l.Name, strings.ReplaceAll(l.Table().By, " ", separator))
+	}
+	for i := range values {
+		values[i] = strings.TrimSpace(values[i])
+	}
+	return values, nil
 }
 
 // ParseValues splits and normalises a key as a person types it. Its size may be
@@ -118,19 +140,14 @@ func (b *Budget) ParseValues(l *Limit, text string) ([]string, error) {
 		}
 		return nil, nil
 	}
-	values := strings.SplitN(text, separator, len(l.By))
-	if i := slices.Index(l.By, BySize); i >= 0 && len(values) == len(l.By)-1 {
-		values = slices.Insert(values, i, "")
-	}
-	if text == "" || len(values) != len(l.By) {
-		return nil, fmt.Errorf("a key of limit %s has the form %s", l.Name, strings.ReplaceAll(l.Table().By, " ", separator))
+	values, err := l.splitTyped(text)
+	if err != nil {
+		return nil, err
 	}
 	for i, d := range l.By {
-		value, err := b.parseValue(d, strings.TrimSpace(values[i]))
-		if err != nil {
+		if values[i], err = b.parseValue(d, values[i]); err != nil {
 			return nil, err
 		}
-		values[i] = value
 	}
 	return values, nil
 }
@@ -140,7 +157,7 @@ func (b *Budget) parseValue(d Dimension, value string) (string, error) {
 	case d == ByOrigin && strings.EqualFold(strings.Trim(value, "()"), "unlisted"):
 		return origin.Unlisted, nil
 	case d == ByOrigin:
-		entry, err := origin.ParseEntry(value)
+		entry, err := origin.ParseName(value)
 		return entry.String(), err
 	case d == BySize && value != "":
 		return b.ParseSize(value)
@@ -154,7 +171,7 @@ func (b *Budget) parseValue(d Dimension, value string) (string, error) {
 
 func validIP(text string) bool {
 	if prefix, err := netip.ParsePrefix(text); err == nil {
-		return prefix.Bits() == 64
+		return prefix.Bits() == callerBits
 	}
 	_, err := netip.ParseAddr(text)
 	return err == nil
@@ -200,7 +217,7 @@ func (b *Budget) ParseKey(h *Hasher, l *Limit, text string) (Charge, error) {
 	if !slices.ContainsFunc(values, isHash) {
 		return c, nil
 	}
-	parts := strings.Split(c.Key, separator)
+	parts := l.split(c.Key, Dimension.fromAPI)
 	for i, value := range values {
 		if isHash(value) {
 			parts[i] = value

@@ -10,9 +10,9 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/origin"
 )
 
-// Dimension is one thing that a limit keeps separate counters by. Any other
-// name than ByOrigin and BySize, such as a placeholder, has values that callers
-// choose and that may be secret.
+// Dimension is one thing that a limit keeps separate counters by. ByIP and
+// placeholders have values that may be personal or secret. Any other name than
+// those below is an API's own, such as "model"; a limit has at most one of these.
 type Dimension string
 
 // The dimensions that are treated specially.
@@ -24,7 +24,12 @@ const (
 )
 
 // Hashed reports whether the dimension's values are stored as hashes.
-func (d Dimension) Hashed() bool { return d != ByOrigin && d != BySize }
+func (d Dimension) Hashed() bool { return d == ByIP || strings.Contains(string(d), "{") }
+
+// open reports whether the dimension has values that the config does not list.
+func (d Dimension) open() bool { return d != ByOrigin && d != BySize }
+
+func (d Dimension) fromAPI() bool { return d.open() && !d.Hashed() }
 
 // Normalize gives all spellings of one caller the same value.
 func (d Dimension) Normalize(value string) string {
@@ -38,7 +43,7 @@ func (d Dimension) Normalize(value string) string {
 		if addr = addr.Unmap(); addr.Is4() {
 			return addr.String()
 		}
-		return netip.PrefixFrom(addr, 64).Masked().String()
+		return netip.PrefixFrom(addr, callerBits).Masked().String()
 	case ByAuthorization:
 		if words := strings.Fields(value); len(words) > 1 {
 			words[0] = strings.ToLower(words[0])
@@ -64,7 +69,7 @@ type Limit struct {
 	Unit         string
 	Window       *Window
 	By           []Dimension
-	// For holds other amounts, by plain key. See Budget.PlainKeys.
+	// For holds other amounts, by plain key or pattern. Budget.AddFor fills it in.
 	For map[string]Amount
 	// Origins holds the origins that this limit lists itself.
 	Origins origin.List
@@ -77,6 +82,9 @@ type Limit struct {
 	// Shadow makes the limit count and report, but admit everything.
 	Shadow bool
 	Terms  Terms
+
+	written map[string]bool // the for lines so far, to find one that is repeated
+	shapes  []shape         // of the patterns in For, the most specific first
 }
 
 // Terms tells an operator how requests are charged to a limit. It decides nothing.
@@ -140,6 +148,10 @@ func (l *Limit) Table() TableID {
 	return TableID{Budget: l.Budget, Limit: l.Name, By: strings.Join(by, " ")}
 }
 
+// DistrustMemo names the memo that is set while a budget's upstream is known to
+// serve false claims of payment.
+const DistrustMemo = "distrust"
+
 // Budget is a named set of limits, to which a request is charged all or nothing.
 type Budget struct {
 	Name string
@@ -157,6 +169,9 @@ type Budget struct {
 	// Watch names the budgets whose trouble is this one's trouble too.
 	Watch  []string
 	Shadow bool
+	// PaidBy names the budget that is charged the same money again, as the wallet
+	// door is for a front door that is linked to it.
+	PaidBy string
 	// Reconcile is set where the upstream keeps a record that the journal can be
 	// compared with. It does that now.
 	Reconcile func(context.Context, Store) (*Reconciliation, error)

@@ -28,6 +28,32 @@ type Origin struct {
 // String returns the normal form, which is empty for the zero value.
 func (o Origin) String() string { return o.text }
 
+// Name names the callers of an origin or a bucket for people. An international
+// host comes with its ASCII form, which tells it from hosts that look the same.
+func Name(text string) string {
+	if text == "" {
+		return "(no origin)"
+	}
+	o, err := ParseEntry(text)
+	if err != nil {
+		return text
+	}
+	host, err := idna.Display.ToUnicode(o.host)
+	if err != nil || host == o.host {
+		return text
+	}
+	return strings.Replace(o.text, o.host, host, 1) + " (" + o.host + ")"
+}
+
+// ParseName is ParseEntry, and also takes what Name returns for an entry.
+func ParseName(text string) (Origin, error) {
+	entry, _, _ := strings.Cut(text, " (")
+	if o, err := ParseEntry(entry); err == nil && Name(o.text) == text {
+		return o, nil
+	}
+	return ParseEntry(text)
+}
+
 // HasPort reports whether an entry was written with a port, even the default one.
 func HasPort(entry string) bool {
 	_, rest, _ := strings.Cut(entry, "://")
