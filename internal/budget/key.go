@@ -118,7 +118,10 @@ func (l *Limit) plainValues(key, revealed string) (values []string, known bool) 
 
 // splitTyped cuts a key as a person types it. Its size may be left out, and is then empty.
 func (l *Limit) splitTyped(text string) ([]string, error) {
-	values := l.split(text, func(d Dimension) bool { return d.open() && d != ByIP })
+	values := l.split(text, Dimension.fromAPI)
+	if len(values) > len(l.By) {
+		values = l.split(text, func(d Dimension) bool { return d.open() && d != ByIP })
+	}
 	if i := slices.Index(l.By, BySize); i >= 0 && len(values) == len(l.By)-1 {
 		values = slices.Insert(values, i, "")
 	}
