@@ -31,6 +31,8 @@ type Behaviour struct {
 	// Status replaces the answer with an error. A 500 or 502 follows a spend;
 	// with any other, nothing is spent.
 	Status int
+	// Code is the error's detail.code, as swarm_connect gives it.
+	Code string
 	// Drop closes the connection after the spend, without an answer.
 	Drop bool
 	// Cut closes the connection in the middle of the answer's body.
@@ -42,9 +44,10 @@ type Behaviour struct {
 // Spend is one thing that a stand-in handed over or paid for.
 type Spend struct {
 	At time.Time
-	// Kind is acquire, buy, extend, topup or dilute.
-	Kind  string
-	Depth int
+	// Kind is acquire, buy, for-owner, extend, topup or dilute.
+	Kind          string
+	Batch, TxHash string
+	Depth         int
 	// PLUR is the price paid; 10^16 PLUR are one BZZ.
 	PLUR *big.Int
 	// Header is the request's.
@@ -124,6 +127,7 @@ type answer struct {
 	status int
 	body   any
 	spend  *Spend // nil if it costs nothing
+	apply  func() // if set, it is run when the spend takes place
 }
 
 type object = map[string]any
@@ -136,6 +140,9 @@ func (u *Upstream) deliver(w http.ResponseWriter, r *http.Request, a answer) {
 	if a.spend != nil && (b.Status == 0 || b.Status == http.StatusInternalServerError || b.Status == http.StatusBadGateway) {
 		a.spend.At, a.spend.Header = time.Now(), r.Header
 		u.spends = append(u.spends, *a.spend)
+		if a.apply != nil {
+			a.apply()
+		}
 	}
 	u.mu.Unlock()
 
@@ -156,6 +163,9 @@ func (u *Upstream) deliver(w http.ResponseWriter, r *http.Request, a answer) {
 	}
 	if b.Status != 0 {
 		a = failure(b.Status, http.StatusText(b.Status))
+	}
+	if b.Code != "" {
+		a.body = object{"detail": object{"code": b.Code}}
 	}
 	if b.Cut {
 		w.Header().Set("Content-Length", "1000")
