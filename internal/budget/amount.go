@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -30,6 +31,8 @@ const (
 	maxDigits = 100
 )
 
+var minusOne = regexp.MustCompile(`^-1(\.0*)?$`)
+
 // ParseAmount reads the amount of a limit. It takes 200MB for a number of bytes,
 // so use ParseAmountIn where the unit is known.
 func ParseAmount(text string) (Amount, error) {
@@ -37,7 +40,7 @@ func ParseAmount(text string) (Amount, error) {
 	if text == "" {
 		return 0, errors.New("the amount is empty (is an environment variable unset?)")
 	}
-	if text == "-1" || strings.EqualFold(text, "unlimited") {
+	if minusOne.MatchString(text) || strings.EqualFold(text, "unlimited") {
 		return Unlimited, nil
 	}
 	number, bytes := cutByteSuffix(text)

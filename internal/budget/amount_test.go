@@ -10,7 +10,7 @@ func TestAmountsAreReadExactly(t *testing.T) {
 	for text, want := range map[string]Amount{
 		"0": 0, "20": 20 * One, " 20.0 ": 20 * One, "+020": 20 * One, ".5": One / 2, "0.000001": 1, "0.10000000": One / 10,
 		"1_000": 1000 * One, "1e6": 1e6 * One, "1000000000000": MaxAmount, "999999999999.999999": MaxAmount - 1,
-		"-1": Unlimited, "Unlimited": Unlimited,
+		"-1": Unlimited, "-1.0": Unlimited, "Unlimited": Unlimited,
 	} {
 		if got, err := ParseAmount(text); err != nil || got != want {
 			t.Errorf("%q is %d, %v; want %d", text, got, err, want)

@@ -13,6 +13,8 @@ const (
 	EventUncertain   EventName = "uncertain"
 	EventStoreDown   EventName = "store_down"
 	EventLedgerNew   EventName = "ledger_new"
+	// EventTrial is sent only when the operator asks for it.
+	EventTrial EventName = "trial"
 )
 
 // Event is something that the operator should be told.

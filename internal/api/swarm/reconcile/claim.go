@@ -48,6 +48,8 @@ func claimOf(b *budget.Budget, e budget.Entry) *claim {
 		c.depth = int(depth)
 	}
 	switch {
+	case c.operation == opForOwner:
+		c.amount, c.plur = nil, new(big.Int) // the pool pays for it from a wallet of its own
 	case c.plur != nil:
 	case c.amount != nil && c.depth > 0:
 		c.plur = price(c.amount, c.depth)

@@ -126,17 +126,14 @@ func (c *comparison) explain(b batch) *big.Int {
 	for _, claim := range c.byBatch[b.id] {
 		switch {
 		case claim.operation == opDilute:
-			if diluted = true; b.depth >= claim.depth && b.depth > known.Depth && !claim.is(budget.Pending) {
+			if diluted = true; b.depth >= claim.depth && !claim.is(budget.Pending) {
 				c.settle(claim, b)
 			}
 		case claim.is(budget.Pending):
 			waits = waits || inFlight(claim) && rest.Sign() > 0
 		case claim.buys():
-			// Its own amount may be an estimate, or missing.
-			if fresh && claim.operation == opBuy && claim.amount != nil {
-				rest = less(rest, claim.amount)
-			} else if fresh {
-				rest = new(big.Int)
+			if fresh {
+				rest = less(rest, cmp.Or(claim.amount, rest))
 			}
 			fresh = false
 			c.settle(claim, b)
@@ -215,7 +212,7 @@ func (c *comparison) judgeBalance() {
 		case claim.is(budget.Pending) || age < flightTime:
 			explained = sum(explained, claim.plur)
 		case claim.is(budget.Kept) && c.At-claim.entry.At < flightTime:
-			// It was paid for, and its batch has expired unseen or is another owner's.
+			// It was paid for, and its batch has expired unseen.
 			c.Fall = less(c.Fall, claim.plur)
 		}
 	}
@@ -261,7 +258,7 @@ func (c *comparison) closeClaims() {
 		if !counted && !claim.done && !claim.is(budget.Kept) {
 			continue
 		}
-		if !counted && claim.operation != opForOwner { // which the pool pays from a wallet of its own
+		if !counted {
 			c.spend(claim.entry.At, claim.plur)
 		}
 		if claim.entry.At >= c.Since {
