@@ -79,12 +79,13 @@ type DayTotals struct {
 	Day   Date
 	Rows  []ReportRow
 	index map[string]int
+	keys  int // rows other than that of OtherKey
 }
 
 // Add counts what a key spent, and returns the index of the row that took it.
 func (t *DayTotals) Add(key, revealed string, spent Amount) int {
 	i, ok := t.index[key]
-	if !ok && len(t.Rows) >= ReportedKeys {
+	if !ok && t.keys >= ReportedKeys {
 		key, revealed = OtherKey, ""
 		i, ok = t.index[key]
 	}
@@ -93,7 +94,9 @@ func (t *DayTotals) Add(key, revealed string, spent Amount) int {
 			t.index = map[string]int{}
 		}
 		i, t.Rows = len(t.Rows), append(t.Rows, ReportRow{Day: t.Day, Key: key})
-		t.index[key] = i
+		if t.index[key] = i; key != OtherKey {
+			t.keys++
+		}
 	}
 	t.Rows[i].Revealed, t.Rows[i].Spent = revealed, t.Rows[i].Spent.Plus(spent)
 	return i

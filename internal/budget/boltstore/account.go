@@ -2,27 +2,35 @@ package boltstore
 
 import (
 	"context"
+	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
-// book is the totals of one budget.
+// book is what the ledger holds about one budget, beside its counters.
 type book struct {
 	memory   *memory
 	name     string
 	whole    *account // the account of the empty limit name
 	accounts map[string]*account
+	paused   bool
+	memos    map[string]memo
+	// filling holds the chunks that take the next entries.
+	filling [budget.Shelves]*chunk
 }
 
 // account is the totals of one limit name, or of a whole budget.
 type account struct {
-	book      *book
-	limit     string
-	spent     budget.Amount
-	refusedAt budget.Micros // 0 if it has admitted since
-	paused    bool
-	hours     map[budget.Micros]*hour
-	dirty     bool
+	book    *book
+	limit   string
+	spent   budget.Amount
+	refused budget.Refused // of a shared limit
+	// inForce is the limit that has this name now, or nil.
+	inForce *budget.Limit
+	zone    *time.Location // nil is UTC
+	days    []*openDay
+	hours   map[budget.Micros]*hour
+	dirty   bool
 }
 
 // hour is one row of history.
@@ -35,7 +43,7 @@ type hour struct {
 func (m *memory) book(name string) *book {
 	b := m.books[name]
 	if b == nil {
-		b = &book{memory: m, name: name, accounts: map[string]*account{}}
+		b = &book{memory: m, name: name, accounts: map[string]*account{}, memos: map[string]memo{}}
 		b.whole = b.account("")
 		m.books[name] = b
 	}
@@ -76,19 +84,33 @@ func (a *account) hour(at budget.Micros, now budget.Instant) *hour {
 	return h
 }
 
-func (a *account) spend(at budget.Micros, amount budget.Amount, now budget.Instant) {
-	if amount > 0 {
-		h := a.hour(at, now)
-		a.spent, h.Spent = a.spent.Plus(amount), h.Spent.Plus(amount)
+// follow makes l the account's limit.
+func (a *account) follow(l *budget.Limit) {
+	if zone := l.Window.Zone(); zone.String() != a.zone.String() {
+		a.zone = zone
 		a.touch()
+	}
+	a.inForce = l
+}
+
+// spend books what a key spent in a request that was admitted at a wall time.
+func (a *account) spend(at budget.Micros, key, revealed string, amount budget.Amount, now budget.Instant) {
+	if amount > 0 {
+		a.addToTotals(at, amount, now)
+		day := a.day(at)
+		day.touch(day.Add(key, revealed, amount))
 	}
 }
 
-func (a *account) admit() {
-	if a.refusedAt != 0 {
-		a.refusedAt = 0
-		a.touch()
-	}
+// countRequest books a request that was not given back.
+func (b *book) countRequest(at budget.Micros, now budget.Instant) {
+	b.whole.addToTotals(at, budget.One, now)
+}
+
+func (a *account) addToTotals(at budget.Micros, amount budget.Amount, now budget.Instant) {
+	h := a.hour(at, now)
+	a.spent, h.Spent = a.spent.Plus(amount), h.Spent.Plus(amount)
+	a.touch()
 }
 
 // NoteRefusal implements budget.Store.
@@ -103,11 +125,20 @@ func (s *Store) NoteRefusal(r *budget.Request) {
 		now = s.nowLocked()
 	}
 	b := s.book(r.Budget)
-	r.CountRefusal(func(limit string) *budget.Hour { return &b.account(limit).hour(now.Wall, now).Hour }, func(limit string) {
-		a := b.account(limit)
-		a.refusedAt = now.Wall
-		a.touch()
-	})
+	r.CountRefusals(func(limit string) *budget.Hour { return &b.account(limit).hour(now.Wall, now).Hour })
+	for i := range r.Charges {
+		c := &r.Charges[i]
+		refused, ok := c.Refused(now.Wall)
+		if !ok {
+			continue
+		}
+		if t := s.tableLocked(c.Limit, now); c.Limit.Shared() {
+			t.account.refused = refused
+			t.account.touch()
+		} else {
+			t.refusals.Note(c.Key, c.Revealed, refused)
+		}
+	}
 	s.nudgeLocked()
 }
 
@@ -119,9 +150,12 @@ func (s *Store) State(_ context.Context, name string) (budget.State, error) {
 	}
 	defer s.mu.Unlock()
 	b := s.book(name)
-	state := budget.State{Paused: b.whole.paused}
+	state := budget.State{Paused: b.paused}
 	for _, a := range b.accounts {
-		state.AddRefusal(a.limit, a.refusedAt, now.Wall)
+		if l := a.inForce; l != nil && l.Shared() && a.refused.Recent(now.Wall) {
+			stored := s.tableLocked(l, now).storedUnder("", now)
+			state.AddRefusing(l, &stored, now)
+		}
 	}
 	return state, nil
 }

@@ -45,7 +45,7 @@ func (s *Store) nowLocked() budget.Instant {
 		c.behind -= correction
 		before := budget.Instant{Wall: now.Wall - step, Running: now.Running}
 		for _, t := range s.tables {
-			if t.window != nil && t.window.Period() != budget.PerRequest {
+			if t.window != nil && t.window.Resets() {
 				s.carryLocked(t, carry{at: before, bornSince: c.behindSince, expires: t.window.Span(before.Wall + correction).Expires})
 			}
 		}

@@ -3,6 +3,7 @@ package boltstore
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -149,24 +150,24 @@ func (s *Store) commitUntilStopped() error {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	gathering := time.NewTimer(gatherFor)
-	var w writing
+	var seg segment
 	for {
 		select {
 		case <-s.stop:
-			return s.commit(&w)
+			return s.commit(&seg)
 		case <-s.wake:
 			s.gather(gathering)
 		case <-ticker.C:
-			if !s.due(&w) {
+			if !s.due(&seg) {
 				continue
 			}
 		}
-		if err := s.commit(&w); err != nil {
+		if err := s.commit(&seg); err != nil {
 			// Memory has moved on from this commit, so no later one makes sense without it.
-			if !s.retry(func() error { return s.file.rewrite(&w.segment) }) {
+			if !s.retry(func() error { return s.file.rewrite(&seg) }) {
 				return err
 			}
-			s.wrote(&w, 0)
+			s.wrote(&seg, 0)
 		}
 	}
 }
@@ -192,29 +193,23 @@ func (s *Store) gather(timer *time.Timer) {
 }
 
 // due reports whether there is a reason to commit that nobody is waiting for.
-func (s *Store) due(last *writing) bool {
+func (s *Store) due(last *segment) bool {
 	s.mu.Lock()
 	now := s.nowLocked()
-	s.reviewLeasesLocked(now)
+	s.reviewLeadsLocked(now)
 	dirty := s.dirty
 	if !dirty {
 		s.eager = min(s.eager+2, eagerCommits)
 	}
 	s.mu.Unlock()
-	return dirty || now.Running-last.segment.at.Running > heartbeat || s.file.untidy || s.file.check() != nil
+	return dirty || now.Running-last.at.Running > heartbeat || s.file.untidy || s.file.check() != nil
 }
 
-// writing is a commit in progress. Its buffers are used again by the next.
-type writing struct {
-	segment segment
-	leases  []*lease
-}
-
-func (s *Store) commit(w *writing) error {
+func (s *Store) commit(seg *segment) error {
 	s.mu.Lock()
 	b := s.next
 	s.next = newBatch()
-	s.snapshotLocked(w, s.nowLocked())
+	s.fillSegmentLocked(seg, s.nowLocked())
 	s.mu.Unlock()
 
 	stalled := make(chan struct{})
@@ -222,14 +217,14 @@ func (s *Store) commit(w *writing) error {
 		s.fail(errStalled)
 		close(stalled)
 	})
-	err := s.file.write(&w.segment)
+	err := s.file.write(seg)
 	if !alarm.Stop() {
 		if <-stalled; err == nil {
 			s.revive()
 		}
 	}
 	if err == nil {
-		s.wrote(w, b.waiters)
+		s.wrote(seg, b.waiters)
 	} else {
 		s.fail(err) // before the waiters wake, so that no more join them
 	}
@@ -240,11 +235,15 @@ func (s *Store) commit(w *writing) error {
 	return err
 }
 
-func (s *Store) wrote(w *writing, served int) {
+func (s *Store) wrote(seg *segment, served int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.next.expected = s.next.waiters + served
-	for _, l := range w.leases {
+	for _, l := range seg.leads {
 		l.disk = l.writing
+	}
+	s.journal.wrote(seg)
+	for _, closed := range seg.closedDays {
+		closed.account.days = slices.DeleteFunc(closed.account.days, func(d *openDay) bool { return d == closed })
 	}
 }

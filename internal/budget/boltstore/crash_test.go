@@ -67,7 +67,7 @@ func TestABusyCounterWaitsForNoDiskAndForfeitsAtMostOnePercent(t *testing.T) {
 	}
 }
 
-func TestAMarkIsAtMostTheLastSecondsUseAndGoesWhenTheCounterRests(t *testing.T) {
+func TestALeadIsAtMostTheLastSecondsUseAndGoesWhenTheCounterRests(t *testing.T) {
 	r := openRig(t, newPath(t), daily(1e9))
 	for range 30 {
 		r.time.Advance(100 * time.Millisecond)
@@ -78,10 +78,10 @@ func TestAMarkIsAtMostTheLastSecondsUseAndGoesWhenTheCounterRests(t *testing.T) 
 		t.Fatalf("a crash forfeits %d at 500 a second", forfeited)
 	}
 	r.time.Advance(time.Second)
-	eventually(t, "the mark is taken back", func() bool { return r.crash().used("a") == 1500 })
+	eventually(t, "the lead is taken back", func() bool { return r.crash().used("a") == 1500 })
 }
 
-func TestACleanStopTakesTheMarkBack(t *testing.T) {
+func TestACleanStopTakesTheLeadBack(t *testing.T) {
 	path := newPath(t)
 	r := openRig(t, path, daily(1e9))
 	r.spend("busy", 3000)

@@ -170,8 +170,8 @@ func TestAFileThatCannotBeUsedIsLeftAloneUntilItIsMended(t *testing.T) {
 	}{
 		"empty": {[]byte{}, "it is empty", "backup"},
 		"text":  {bytes.Repeat([]byte("not a ledger\n"), 2000), "damaged", "backup"},
-		"other": {edited(func(tx *bbolt.Tx) error { return tx.DeleteBucket(bucketMeta) }), "not a ledger", "backup"},
-		"newer": {edited(func(tx *bbolt.Tx) error { return tx.Bucket(bucketMeta).Put(keyFormat, []byte("2")) }), "format 2", "newer version"},
+		"other": {edited(func(tx *bbolt.Tx) error { return tx.DeleteBucket(bucketLog) }), "its log", "backup"},
+		"newer": {edited(func(tx *bbolt.Tx) error { return tx.Bucket(bucketMeta).Put(keyFormat, []byte("3")) }), "format 3", "newer version"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			path := newPath(t)
@@ -247,12 +247,12 @@ func FuzzSegment(f *testing.F) {
 	_, err := r.Reserve(ctx, r.request("b"))
 	must(f, errors.Join(err, r.flush()))
 	must(f, r.file.view(func(tx *bbolt.Tx) error {
-		_, _, err := readLog(tx, func(rows []byte) error { f.Add(bytes.Clone(rows)); return nil })
-		return err
+		return tx.Bucket(bucketLog).ForEach(func(_, value []byte) error { f.Add(bytes.Clone(unsealed(value))); return nil })
 	}))
-	f.Fuzz(func(t *testing.T, rows []byte) {
-		replayed := replay{memory: newMemory(), open: map[int64][]byte{}}
-		if replayed.segment(rows) != nil {
+	f.Fuzz(func(t *testing.T, record []byte) {
+		_, _, _ = newReplay().history(record) // it may refuse the record, but must not panic
+		replayed := newReplay()
+		if replayed.counters(record) != nil {
 			return
 		}
 		for _, table := range replayed.tables {

@@ -1,19 +1,17 @@
 package boltstore
 
 import (
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
-	"runtime"
 	"runtime/debug"
 	"sync"
 	"time"
 
 	"go.etcd.io/bbolt"
 	bolterrors "go.etcd.io/bbolt/errors"
+	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
@@ -25,11 +23,16 @@ var (
 	errReplaced = errors.New("the file was deleted, replaced or overwritten while in use")
 )
 
+func newerFormat(format int) error {
+	return fmt.Errorf("%w: it has format %d, and this build reads up to format %d", errNewer, format, Format)
+}
+
 // remedy says what an operator can do about an error.
 func remedy(err error) string {
 	switch {
 	case errors.Is(err, errDamaged):
-		return "copy a backup over the file; or move the file away, which starts every budget afresh"
+		return "run caddy budget repair <this file> <new file>, and move the new file over this one; or copy a backup over the file; " +
+			"or move the file away, which starts every budget afresh"
 	case errors.Is(err, errLocked):
 		return "stop the other process, or give each its own file; gateways that share a budget need store valkey"
 	case errors.Is(err, errNewer):
@@ -44,10 +47,20 @@ func remedy(err error) string {
 // each commit. Tests fail commits with it, and benchmarks slow them down.
 var Failpoint func(committed bool) error
 
+func failpoint(committed bool) error {
+	if Failpoint == nil {
+		return nil
+	}
+	return Failpoint(committed)
+}
+
 // file is the ledger's bbolt file. One goroutine opens and writes it, and any may view it.
 type file struct {
 	path     string
+	log      func() *zap.Logger
 	identity identity
+	journal  journalSizes
+	values   sealer
 	// untidy says that the last commit left outdated records for the next to delete.
 	untidy bool
 
@@ -89,81 +102,67 @@ func openBolt(path string, readOnly bool) (db boltFile, err error) {
 	return db, err
 }
 
-// create makes a new ledger under another name and renames it, so that a file
-// at the ledger's path is always whole.
-func (f *file) create(now budget.Micros) error {
-	dir := filepath.Dir(f.path)
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return err
+// open opens the file for writing, once it is known to be sound. It first passes
+// the file's survey to accept.
+func (f *file) open(accept func(*survey) error) error {
+	info, rebuilt, err := f.inspect(accept)
+	if rebuilt {
+		if info, rebuilt, err = f.inspect(accept); rebuilt {
+			err = fmt.Errorf("%w: it is so again after it was rebuilt", errDamaged)
+		}
 	}
-	temp, err := os.CreateTemp(dir, filepath.Base(f.path)+".new-*")
 	if err != nil {
 		return err
 	}
-	defer os.Remove(temp.Name())
-	if err := temp.Close(); err != nil {
-		return err
-	}
-	db, err := openBolt(temp.Name(), false)
+	db, err := openBolt(f.path, false)
 	if err != nil {
 		return err
-	}
-	id := identity{created: now}
-	rand.Read(id.secret[:])
-	if err := errors.Join(db.Update(func(tx *bbolt.Tx) error { return initialise(tx, id) }), db.Close()); err != nil {
-		return err
-	}
-	if _, err := os.Lstat(f.path); !errors.Is(err, fs.ErrNotExist) {
-		return err // or nil, if another process was quicker
-	}
-	if err := os.Rename(temp.Name(), f.path); err != nil {
-		return err
-	}
-	return syncDir(dir)
-}
-
-func syncDir(path string) error {
-	if runtime.GOOS == "windows" {
-		return nil // it cannot open a folder for syncing
-	}
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return dir.Sync()
-}
-
-// open opens the file for writing, once it is known to be sound.
-func (f *file) open() (id identity, err error) {
-	info, err := os.Stat(f.path)
-	if err != nil {
-		return id, err
-	}
-	if info.Size() == 0 {
-		return id, fmt.Errorf("%w: it is empty", errDamaged)
-	}
-	// Opening it to read takes the lock, and touches no page that could crash us.
-	db, err := openBolt(f.path, true)
-	if err != nil {
-		return id, err
-	}
-	if err = verifyPages(db.raw); err == nil {
-		err = db.View(func(tx *bbolt.Tx) (err error) {
-			id, err = readIdentity(tx)
-			return err
-		})
-	}
-	if err := errors.Join(err, db.Close()); err != nil {
-		return id, err
-	}
-	if db, err = openBolt(f.path, false); err != nil {
-		return id, err
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.db, f.info = db, info
-	return id, nil
+	return nil
+}
+
+// inspect passes a sound file of the current format to accept. Any other file
+// whose counters are whole it rebuilds instead.
+func (f *file) inspect(accept func(*survey) error) (info fs.FileInfo, rebuilt bool, err error) {
+	if info, err = os.Stat(f.path); err != nil {
+		return nil, false, err
+	}
+	if info.Size() == 0 {
+		return nil, false, fmt.Errorf("%w: it is empty", errDamaged)
+	}
+	// Opening it to read takes the lock, and touches no page that could crash us.
+	db, err := openBolt(f.path, true)
+	if err != nil {
+		return nil, false, err
+	}
+	defer db.Close()
+	sv, err := surveyFile(db.raw)
+	switch {
+	case err != nil:
+		return nil, false, err
+	case max(sv.format, sv.statedFormat) > Format:
+		return nil, false, newerFormat(max(sv.format, sv.statedFormat))
+	case sv.cutShort || !sv.countersWhole(): // a short file may be a backup that is still being copied
+		return nil, false, fmt.Errorf("%w: %w", errDamaged, sv.damage)
+	case sv.damage == nil && sv.format == Format:
+		f.journal = sv.journal
+		return info, false, accept(sv)
+	}
+	if err := f.rebuild(db, sv); err != nil {
+		return nil, false, fmt.Errorf("it cannot be rewritten: %w", err)
+	}
+	if sv.damage != nil {
+		f.log().Warn("the ledger was damaged, but not its counters, so it was rebuilt and spending goes on",
+			zap.String("file", f.path), zap.Error(sv.damage), zap.Bool("journal_or_history_may_have_gaps", sv.recordDamaged),
+			zap.String("old_file", f.path+damagedSuffix))
+	}
+	if sv.format != Format {
+		f.log().Info("migrated the ledger", zap.String("file", f.path), zap.Int("from_format", sv.format), zap.Int("to_format", Format))
+	}
+	return nil, true, nil
 }
 
 func (f *file) close() error {
@@ -212,14 +211,13 @@ func (f *file) write(seg *segment) error {
 		return err
 	}
 	// bbolt panics over a bad meta page while it holds locks that Close needs.
-	if _, err := latestMeta(f.db.raw); err != nil {
+	if _, other := readMetaPages(f.db.raw); !other.sound {
+		return fmt.Errorf("%w: %w", errDamaged, errMetaPage)
+	}
+	if err := failpoint(false); err != nil {
 		return err
 	}
-	if Failpoint != nil {
-		if err := Failpoint(false); err != nil {
-			return err
-		}
-	}
+	f.values = emptied(f.values)
 	var tx *bbolt.Tx
 	err := guard(func() (err error) {
 		// Not Update, whose recovery from a panic walks the damaged file, and dies of it.
@@ -234,8 +232,8 @@ func (f *file) write(seg *segment) error {
 	if err != nil && tx != nil {
 		_ = guard(tx.Rollback) // it only lets go of the lock, if a failed commit has not
 	}
-	if err == nil && Failpoint != nil {
-		return Failpoint(true)
+	if err == nil {
+		return failpoint(true)
 	}
 	return err
 }
@@ -248,21 +246,28 @@ func (f *file) put(tx *bbolt.Tx, seg *segment) error {
 	case log == nil || int64(log.Sequence()) != seg.number-1:
 		return errReplaced
 	}
-	moreLog, err := writeLog(log, seg)
+	moreLog, err := f.writeLog(log, seg)
 	if err != nil {
 		return err
 	}
-	moreJournal, err := writeJournal(tx, seg)
-	f.untidy = moreLog || moreJournal
-	return err
+	moreJournal, err := f.writeJournal(tx, seg)
+	if f.untidy = moreLog || moreJournal; err != nil {
+		return err
+	}
+	return f.writeDays(tx, seg)
 }
 
 // rewrite tries a failed commit again. After a failure bbolt's picture of the
 // file cannot be trusted, so it opens the file anew.
 func (f *file) rewrite(seg *segment) error {
 	_ = f.close() // whatever it says, opening will say too
-	id, err := f.open()
-	if errors.Is(err, fs.ErrNotExist) || err == nil && id != f.identity {
+	err := f.open(func(sv *survey) error {
+		if sv.identity != f.identity {
+			return errReplaced
+		}
+		return nil
+	})
+	if errors.Is(err, fs.ErrNotExist) {
 		err = errReplaced
 	}
 	if err != nil {

@@ -1,11 +1,10 @@
 package boltstore
 
 import (
+	"crypto/rand"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"hash/crc32"
-	"strconv"
 
 	"go.etcd.io/bbolt"
 
@@ -14,15 +13,58 @@ import (
 
 // Format is the version of the ledger's layout. Every later version of this
 // package must open every earlier format.
-const Format = 1
+const Format = 2
 
 var (
 	bucketMeta  = []byte("meta")
 	keyFormat   = []byte("format")
 	keyIdentity = []byte("identity")
-	// bucketLog holds segments by number. Its sequence is the number of the last.
+	// bucketLog holds two records for each segment. Its sequence is the number of the last.
 	bucketLog = []byte("log")
+	// The sequence of these two is the number of records in them.
+	bucketJournal = []byte("journal")
+	bucketDays    = []byte("days")
 )
+
+// A key says by itself what its record is, so that a record can be saved from a
+// file whose tree is damaged.
+const (
+	numberSize    = 8
+	keyEndHistory = 'h'
+	keyStartChunk = 'j'
+	keyStartDay   = 'd'
+)
+
+// countersKey names the record of a segment that spending depends on.
+func countersKey(number int64) []byte {
+	return binary.BigEndian.AppendUint64(make([]byte, 0, numberSize+1), uint64(number))
+}
+
+// historyKey names the record of a segment that spending can do without.
+func historyKey(number int64) []byte { return append(countersKey(number), keyEndHistory) }
+
+func numberOf(key []byte) int64 {
+	if len(key) < numberSize {
+		return 0
+	}
+	return int64(binary.BigEndian.Uint64(key))
+}
+
+// bucketOf returns the bucket that a key belongs in, or nil.
+func bucketOf(key []byte) []byte {
+	switch _, _, isChunk := shelfInKey(key); {
+	case isChunk:
+		return bucketJournal
+	case string(key) == string(keyIdentity):
+		return bucketMeta
+	case len(key) < numberSize:
+	case key[0] == keyStartDay:
+		return bucketDays
+	case key[0] == 0 && (len(key) == numberSize || string(key[numberSize:]) == string(keyEndHistory)):
+		return bucketLog
+	}
+	return nil
+}
 
 // identity is what a ledger is given when it is created.
 type identity struct {
@@ -30,103 +72,65 @@ type identity struct {
 	created budget.Micros
 }
 
-func initialise(tx *bbolt.Tx, id identity) error {
-	for _, name := range [...][]byte{bucketMeta, bucketLog, shelves[shelfMain], shelves[shelfRefunds]} {
-		if _, err := tx.CreateBucket(name); err != nil {
-			return err
-		}
-	}
-	var created budget.Encoder
-	created.Int(int64(id.created))
-	meta := tx.Bucket(bucketMeta)
-	return errors.Join(meta.Put(keyFormat, []byte(strconv.Itoa(Format))), putSealed(meta, keyIdentity, created, id.secret[:]))
+func newIdentity(now budget.Micros) identity {
+	id := identity{created: now}
+	rand.Read(id.secret[:])
+	return id
 }
 
-func readIdentity(tx *bbolt.Tx) (id identity, err error) {
-	meta := tx.Bucket(bucketMeta)
-	if meta == nil {
-		return id, fmt.Errorf("%w: it is a bbolt file, but not a ledger", errDamaged)
-	}
-	switch format, _ := strconv.Atoi(string(meta.Get(keyFormat))); {
-	case format > Format:
-		return id, fmt.Errorf("%w: it has format %d, and this build reads up to format %d", errNewer, format, Format)
-	case format != Format:
-		return id, fmt.Errorf("%w: it has no format version", errDamaged)
-	}
-	value := meta.Get(keyIdentity)
-	if checkSeal(keyIdentity, value) != nil || tx.Bucket(bucketLog) == nil {
-		return id, fmt.Errorf("%w: its identity or its log is missing", errDamaged)
-	}
-	d := budget.Decoder{Data: unsealed(value)}
+// encode ends with the format, which has no checksum under its own key.
+func (id identity) encode() (e budget.Encoder) {
+	e.Int(int64(id.created))
+	e = append(e, id.secret[:]...)
+	e.Int(Format)
+	return e
+}
+
+func decodeIdentity(data []byte) (id identity, format int) {
+	d := budget.Decoder{Data: data}
 	id.created = budget.Micros(d.Int())
-	copy(id.secret[:], d.Data)
-	return id, nil
+	if d.Data = d.Data[copy(id.secret[:], d.Data):]; len(d.Data) == 0 {
+		return id, 1
+	}
+	return id, int(d.Int())
 }
 
-// readLog passes the rows of each segment to apply, oldest first.
-func readLog(tx *bbolt.Tx, apply func(rows []byte) error) (first, next int64, err error) {
-	log := tx.Bucket(bucketLog)
-	last := int64(log.Sequence())
-	read := func(number int64) (first int64, rows []byte, err error) {
-		value := log.Get(keyOf(number))
-		if err := checkSeal(keyOf(number), value); err != nil {
-			return 0, nil, fmt.Errorf("segment %d of its log: %w", number, err)
-		}
-		d := budget.Decoder{Data: unsealed(value)}
-		first = d.Int()
-		return first, d.Data, d.Err
-	}
-	if key, _ := log.Cursor().Last(); numberOf(key) != last {
-		return 0, 0, errors.New("its log does not end where it should")
-	}
-	if last == 0 {
-		return 1, 1, nil
-	}
-	if first, _, err = read(last); err != nil {
-		return 0, 0, err
-	}
-	for number := first; number <= last; number++ {
-		_, rows, err := read(number)
-		if err == nil {
-			err = apply(rows)
-		}
-		if err != nil {
-			return 0, 0, err
-		}
-	}
-	return first, last + 1, nil
-}
-
-// maxOutdatedPerCommit bounds the time that a commit spends on deleting.
-const maxOutdatedPerCommit = 512
+// maxDeletedPerCommit bounds the time that a commit spends on deleting from one bucket.
+const maxDeletedPerCommit = 512
 
 // writeLog appends a segment, and deletes some of those that it outdates. It
 // reports whether more of them are left.
-func writeLog(log *bbolt.Bucket, seg *segment) (more bool, err error) {
+func (f *file) writeLog(log *bbolt.Bucket, seg *segment) (more bool, err error) {
 	log.FillPercent = 1
-	var head budget.Encoder
-	head.Int(seg.first)
-	if err := putSealed(log, keyOf(seg.number), head, seg.rows); err != nil {
+	counters, history := countersKey(seg.number), historyKey(seg.number)
+	if err := errors.Join(log.Put(counters, f.values.seal(counters, seg.counters)), log.Put(history, f.values.seal(history, seg.history))); err != nil {
 		return false, err
 	}
 	key, _ := log.Cursor().First()
 	oldest := numberOf(key)
-	end := min(seg.first, oldest+maxOutdatedPerCommit)
+	end := min(seg.first, oldest+maxDeletedPerCommit)
 	for number := oldest; number < end; number++ {
-		if err := log.Delete(keyOf(number)); err != nil {
+		if err := errors.Join(log.Delete(countersKey(number)), log.Delete(historyKey(number))); err != nil {
 			return false, err
 		}
 	}
 	return end < seg.first, log.SetSequence(uint64(seg.number))
 }
 
-func keyOf(number int64) []byte { return binary.BigEndian.AppendUint64(nil, uint64(number)) }
+// counted is a bucket whose sequence is the number of its records, so that a missing one shows.
+type counted struct{ *bbolt.Bucket }
 
-func numberOf(key []byte) int64 {
-	if len(key) != 8 {
-		return 0
+func (b counted) add(key, value []byte) error {
+	return errors.Join(b.Put(key, value), b.SetSequence(b.Sequence()+1))
+}
+
+func (b counted) remove(keys [][]byte) error {
+	for _, key := range keys {
+		if err := errors.Join(b.Delete(key), b.SetSequence(b.Sequence()-1)); err != nil {
+			return err
+		}
 	}
-	return int64(binary.BigEndian.Uint64(key))
+	return nil
 }
 
 // A sealed value starts with a checksum of its key and of the rest of itself,
@@ -135,21 +139,44 @@ const sealSize = 4
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-func seal(key, data []byte) uint32 {
+func checksum(key, data []byte) uint32 {
 	return crc32.Update(crc32.Checksum(key, castagnoli), castagnoli, data)
 }
 
-func putSealed(b *bbolt.Bucket, key, head, body []byte) error {
-	value := append(append(make([]byte, sealSize, sealSize+len(head)+len(body)), head...), body...)
-	binary.BigEndian.PutUint32(value, seal(key, value[sealSize:]))
-	return b.Put(key, value)
+// sealer holds the values of one transaction, which bbolt needs until it ends.
+type sealer []byte
+
+// seal returns the sealed value that is made of parts.
+func (s *sealer) seal(key []byte, parts ...[]byte) []byte {
+	size := sealSize
+	for _, part := range parts {
+		size += len(part)
+	}
+	if cap(*s)-len(*s) < size {
+		*s = make([]byte, 0, max(size, min(2*cap(*s), keptBuffer)))
+	}
+	value := (*s)[len(*s) : len(*s)+sealSize]
+	for _, part := range parts {
+		value = append(value, part...)
+	}
+	*s = (*s)[:len(*s)+size]
+	binary.BigEndian.PutUint32(value, checksum(key, value[sealSize:]))
+	return value
 }
 
-func checkSeal(key, value []byte) error {
-	if len(value) < sealSize || binary.BigEndian.Uint32(value) != seal(key, value[sealSize:]) {
-		return errors.New("a record is missing or fails its checksum")
-	}
-	return nil
+func sealed(key, value []byte) bool {
+	return len(value) >= sealSize && binary.BigEndian.Uint32(value) == checksum(key, value[sealSize:])
 }
 
 func unsealed(value []byte) []byte { return value[min(sealSize, len(value)):] }
+
+// keptBuffer is the largest buffer that one commit leaves to the next.
+const keptBuffer = 1 << 20
+
+// emptied returns a buffer for use by the next commit.
+func emptied[B ~[]byte](buffer B) B {
+	if cap(buffer) > keptBuffer {
+		return nil
+	}
+	return buffer[:0]
+}

@@ -65,7 +65,7 @@ func TestAFullJournalDropsRefundsFirstAndThenTheOldest(t *testing.T) {
 		for ; n > 0; n -= 10_000 {
 			now, _ := r.lock()
 			for range min(n, 10_000) {
-				r.recordLocked(&budget.Entry{At: now.Wall, Outcome: outcome, Status: status})
+				r.recordLocked(r.book("api"), &budget.Entry{At: now.Wall, Budget: "api", Action: budget.ActionCharge, Outcome: outcome, Status: status})
 			}
 			r.mu.Unlock()
 			must(t, r.flush())

@@ -2,271 +2,173 @@ package boltstore
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"errors"
-	"fmt"
+	"io"
 	"math"
-	"slices"
 	"strconv"
 
 	"go.etcd.io/bbolt"
+	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
-
-// The journal has two shelves, so that charges that were given back can be
-// dropped first. Each is a bucket of chunks, keyed by the number of their first
-// entry, whose sequence is the number of entries on the shelf.
-const (
-	shelfMain = iota
-	shelfRefunds
-)
-
-var shelves = [...][]byte{shelfMain: []byte("journal"), shelfRefunds: []byte("refunds")}
 
 const (
 	chunkBytes = 16 << 10
 	// maxBacklog is how many chunks may wait before requests wait with them.
 	maxBacklog = 256
-	// maxAgedPerCommit bounds the time that a commit spends on deleting.
-	maxAgedPerCommit = 512
+	// maxSpareChunks is how many written chunks are kept for their buffers.
+	maxSpareChunks = 32
 )
 
-// chunk is some consecutive entries of one shelf, each after its number.
-type chunk struct {
-	first, count int64
-	latest       budget.Micros // the latest time of any entry
-	running      budget.Micros // when the chunk was written
-	entries      budget.Encoder
-}
-
-// journalTail is the entries that have not been handed to a commit yet.
+// journalTail is the changes to the journal that have not been handed to a commit yet.
 type journalTail struct {
-	next   int64
-	chunks [len(shelves)][]chunk
+	// next numbers the next entry. Those before written are in the file.
+	next, written int64
+	chunks, spare []*chunk
+	confirmations []confirmation
 }
 
-func (j *journalTail) backlog() int { return len(j.chunks[shelfMain]) + len(j.chunks[shelfRefunds]) }
-
-func (j *journalTail) backlogged() bool { return j.backlog() > maxBacklog }
-
-func (j *journalTail) take() (chunks [len(shelves)][]chunk) {
-	chunks, j.chunks = j.chunks, chunks
-	return chunks
+// confirmation is a call of Confirm.
+type confirmation struct {
+	entry   budget.Entry
+	details budget.Details
 }
 
-func (s *Store) recordLocked(entry *budget.Entry) {
-	j := &s.journal
-	shelf := &j.chunks[shelfMain]
-	if entry.Outcome == budget.Refunded {
-		shelf = &j.chunks[shelfRefunds]
-	}
-	if n := len(*shelf); n == 0 {
-		*shelf = append(*shelf, chunk{first: j.next, entries: make([]byte, 0, chunkBytes/8)})
-	} else if len((*shelf)[n-1].entries) > chunkBytes-chunkBytes/16 {
-		*shelf = append(*shelf, chunk{first: j.next, entries: make([]byte, 0, chunkBytes)})
-		if j.backlog() > maxBacklog/4 {
+func (j *journalTail) backlogged() bool { return len(j.chunks) > maxBacklog }
+
+func (s *Store) recordLocked(b *book, entry *budget.Entry) {
+	j, shelf := &s.journal, entry.Shelf()
+	c := b.filling[shelf]
+	if c == nil || len(c.entries) > chunkBytes-chunkBytes/16 {
+		if n := len(j.spare); n > 0 {
+			c, j.spare = j.spare[n-1], j.spare[:n-1]
+		} else {
+			c = new(chunk)
+		}
+		*c = chunk{budget: b.name, shelf: shelf, first: j.next, entries: c.entries[:0]}
+		if b.filling[shelf], j.chunks = c, append(j.chunks, c); len(j.chunks) > maxBacklog/4 {
 			s.hurryLocked()
 		}
 	}
-	c := &(*shelf)[len(*shelf)-1]
-	c.entries.Int(j.next - c.first)
-	c.entries.Entry(entry)
-	c.count, c.latest = c.count+1, max(c.latest, entry.At)
+	c.add(j.next, entry)
 	j.next++
-	s.dirty = true
+	s.changed, s.dirty = max(s.changed+1, s.clock.last.Wall), true
 }
 
-func decodeChunk(key, value []byte) (chunk, error) {
-	d := budget.Decoder{Data: unsealed(value)}
-	c := chunk{first: numberOf(key), count: d.Int(), latest: budget.Micros(d.Int()), running: budget.Micros(d.Int())}
-	c.entries = d.Data
-	return c, d.Err
-}
-
-// writeJournal appends a segment's chunks, and drops what is past the cap or
-// too old. It reports whether more is left to drop.
-func writeJournal(tx *bbolt.Tx, seg *segment) (more bool, err error) {
-	var buckets [len(shelves)]*bbolt.Bucket
-	var counts [len(shelves)]int64
-	for shelf, name := range shelves {
-		b := tx.Bucket(name)
-		b.FillPercent = 1
-		buckets[shelf], counts[shelf] = b, int64(b.Sequence())
-		for _, c := range seg.journal[shelf] {
-			var head budget.Encoder
-			ints(&head, c.count, int64(c.latest), int64(seg.at.Running))
-			if err := putSealed(b, keyOf(c.first), head, c.entries); err != nil {
-				return false, err
-			}
-			counts[shelf] += c.count
-		}
+// takeJournalLocked moves the journal's tail into a segment.
+func (s *Store) takeJournalLocked(seg *segment) {
+	j := &s.journal
+	for _, c := range j.chunks {
+		s.book(c.budget).filling[c.shelf] = nil
 	}
-	aged := 0
-	for _, shelf := range [...]int{shelfRefunds, shelfMain} {
-		b := buckets[shelf]
-		var doomed []int64
-		cursor := b.Cursor()
-		for key, value := cursor.First(); key != nil; key, value = cursor.Next() {
-			c, err := decodeChunk(key, value)
-			if err != nil {
-				return false, err
-			}
-			if counts[shelfMain]+counts[shelfRefunds] <= budget.JournalCap {
-				if aged == maxAgedPerCommit || !outlived(budget.Instant{Wall: c.latest, Running: c.running}, seg.retain, seg.at) {
-					break
-				}
-				aged++
-			}
-			doomed, counts[shelf] = append(doomed, c.first), counts[shelf]-c.count
-		}
-		for _, first := range doomed {
-			if err := b.Delete(keyOf(first)); err != nil {
-				return false, err
-			}
-		}
-		if uint64(counts[shelf]) != b.Sequence() {
-			if err := b.SetSequence(uint64(counts[shelf])); err != nil {
-				return false, err
-			}
-		}
-	}
-	return aged == maxAgedPerCommit, nil
+	seg.chunks, j.chunks = j.chunks, seg.chunks[:0]
+	seg.confirmations, j.confirmations = j.confirmations, nil
+	seg.nextEntry = j.next
 }
 
-// checkJournal makes sure that every entry is there, and is as it was written.
-func checkJournal(tx *bbolt.Tx) error {
-	for _, name := range shelves {
-		b := tx.Bucket(name)
-		if b == nil {
-			return errors.New("the journal is missing")
-		}
-		var count int64
-		if err := b.ForEach(func(key, value []byte) error {
-			if err := checkSeal(key, value); err != nil {
-				return err
-			}
-			c, err := decodeChunk(key, value)
-			count += c.count
-			return err
-		}); err != nil {
-			return err
-		}
-		if uint64(count) != b.Sequence() {
-			return fmt.Errorf("the journal has %d of its %d entries", count, b.Sequence())
-		}
-	}
-	return nil
+// wrote follows the commit of a segment.
+func (j *journalTail) wrote(seg *segment) {
+	j.written = seg.nextEntry
+	j.spare = append(j.spare, seg.chunks[:min(len(seg.chunks), maxSpareChunks-len(j.spare))]...)
+	clear(seg.chunks)
+	seg.chunks = seg.chunks[:0]
 }
 
-// Journal implements budget.Store. A cursor is the number of the last entry
-// returned, or "p" and the id of the last request in flight.
+// Record implements budget.Store.
+func (s *Store) Record(_ context.Context, e *budget.Entry) error {
+	return s.change(func(now budget.Instant) {
+		e.At = cmp.Or(e.At, now.Wall)
+		s.recordLocked(s.book(e.Budget), e)
+	})
+}
+
+// Confirm implements budget.Store.
+func (s *Store) Confirm(_ context.Context, e *budget.Entry, details budget.Details) error {
+	return s.change(func(budget.Instant) {
+		s.journal.confirmations = append(s.journal.confirmations, confirmation{*e, details})
+	})
+}
+
+// An entry's position is its number. A request in flight has its id plus inFlight.
+const inFlight = 1 << 62
+
+type placed = budget.Placed[int64]
+
+// Journal implements budget.Store. A cursor is a position.
 func (s *Store) Journal(_ context.Context, q budget.JournalQuery) (entries []budget.Entry, next string, err error) {
-	pendingBefore, before, err := parseCursor(q.After)
-	if err != nil {
-		return nil, "", err
+	before := int64(math.MaxInt64)
+	if q.After != "" {
+		if before, err = strconv.ParseInt(q.After, 10, 64); err != nil || before < 0 {
+			return nil, "", budget.ErrBadCursor
+		}
 	}
 	now, err := s.lock()
 	if err != nil {
 		return nil, "", err
 	}
-	q.Since, before = max(q.Since, now.Wall-s.retain), min(before, s.journal.next)
-	for res := s.newest; res != nil && len(entries) < q.Count; res = res.older {
-		if r := res.request; res.id < pendingBefore && r.At >= q.Since && (q.Budget == "" || q.Budget == r.Budget) {
-			entries = append(entries, r.Entry(budget.Settlement{Outcome: budget.Pending}, nil))
-			next = "p" + strconv.FormatInt(res.id, 10)
+	q.Since = max(q.Since, now.Wall-s.retain)
+	var pending []placed
+	for res := s.newest; res != nil && len(pending) <= q.Count && before > inFlight; res = res.older {
+		if position := inFlight + res.id; position < before && (q.Budget == "" || q.Budget == res.book.name) {
+			if e := res.request.Entry(budget.Settlement{Outcome: budget.Pending}, nil); q.Selects(&e) {
+				pending = append(pending, placed{Position: position, Entry: e})
+			}
 		}
 	}
+	// Later entries are left out, since they may be of requests that were just listed as pending.
+	end := min(before, s.journal.next)
+	var commit *batch
+	if s.journal.written < end {
+		commit = s.awaitLocked()
+	}
 	s.mu.Unlock()
-	if err := s.flush(); err != nil {
+	if err := commit.wait(); err != nil {
 		return nil, "", err
 	}
 	err = s.file.view(func(tx *bbolt.Tx) error {
-		main, refunds := readShelf(tx, shelfMain, q, before), readShelf(tx, shelfRefunds, q, before)
-		for {
-			from := main
-			if refunds.peek() > main.peek() {
-				from = refunds
-			}
-			if from.peek() < 0 {
-				next = ""
-			}
-			if from.peek() < 0 || len(entries) >= q.Count {
-				return errors.Join(main.err, refunds.err)
-			}
-			next = strconv.FormatInt(from.peek(), 10)
-			entries = append(entries, from.pop())
+		sources := []budget.JournalSource[int64]{func() ([]placed, error) { return pending, io.EOF }}
+		journal := tx.Bucket(bucketJournal)
+		for _, prefix := range shelvesOf(journal, q.Budget) {
+			sources = append(sources, s.readShelf(journal, prefix, q, end))
 		}
+		page, last, err := budget.JournalPage(q, before, cmp.Compare[int64], sources)
+		if entries = page; last != nil {
+			next = strconv.FormatInt(*last, 10)
+		}
+		return err
 	})
 	return entries, next, err
 }
 
-func parseCursor(cursor string) (pendingBefore, before int64, err error) {
-	pendingBefore, before = math.MaxInt64, math.MaxInt64
-	switch {
-	case cursor == "":
-	case cursor[0] == 'p':
-		pendingBefore, err = strconv.ParseInt(cursor[1:], 10, 64)
-	default:
-		pendingBefore = 0
-		before, err = strconv.ParseInt(cursor, 10, 64)
-	}
-	if err != nil || before < 0 {
-		return 0, 0, budget.ErrBadCursor
-	}
-	return pendingBefore, before, nil
-}
-
-// shelfReader yields the entries of one shelf that match a query, the last first.
-type shelfReader struct {
-	query      budget.JournalQuery
-	before     int64
-	cursor     *bbolt.Cursor
-	key, value []byte
-	matches    []match // in the chunk that was read last
-	err        error
-}
-
-type match struct {
-	number int64
-	entry  []byte
-}
-
-func readShelf(tx *bbolt.Tx, shelf int, q budget.JournalQuery, before int64) *shelfReader {
-	r := &shelfReader{query: q, before: before, cursor: tx.Bucket(shelves[shelf]).Cursor()}
-	if r.key, r.value = r.cursor.Seek(keyOf(before)); r.key == nil {
-		r.key, r.value = r.cursor.Last()
-	}
-	return r
-}
-
-// peek returns the number of the next entry, or -1 at the end.
-func (r *shelfReader) peek() int64 {
-	for ; len(r.matches) == 0; r.key, r.value = r.cursor.Prev() {
-		if r.key == nil || r.err != nil {
-			return -1
+// readShelf reads the entries of one shelf that have a number below end.
+func (s *Store) readShelf(journal *bbolt.Bucket, prefix []byte, q budget.JournalQuery, end int64) budget.JournalSource[int64] {
+	previous := chunksBefore(journal, prefix, end)
+	return func() (entries []placed, _ error) {
+		key, value := previous()
+		if key == nil {
+			return nil, io.EOF
 		}
-		var c chunk
-		c, r.err = decodeChunk(r.key, r.value)
-		if c.latest < r.query.Since || !bytes.Contains(c.entries, []byte(r.query.Budget)) {
-			continue
+		c := decodeChunk(key, value)
+		if c.latest < q.Since || !bytes.Contains(c.entries, []byte(q.Key)) || !bytes.Contains(c.entries, []byte(q.Limit)) || !s.sound(key, value) {
+			return nil, nil
 		}
-		d := budget.Decoder{Data: c.entries}
-		for len(d.Data) > 0 {
-			m := match{number: c.first + d.Int(), entry: d.Data}
-			at, name := d.SkipEntry()
-			if m.number < r.before && at >= r.query.Since && (r.query.Budget == "" || r.query.Budget == string(name)) {
-				r.matches = append(r.matches, m)
+		for number, e := range c.all {
+			if number < end {
+				entries = append(entries, placed{Position: number, Entry: e})
 			}
 		}
-		r.err = errors.Join(r.err, d.Err)
+		return entries, nil
 	}
-	return r.matches[len(r.matches)-1].number
 }
 
-func (r *shelfReader) pop() budget.Entry {
-	last := len(r.matches) - 1
-	d := budget.Decoder{Data: r.matches[last].entry}
-	r.matches = slices.Delete(r.matches, last, last+1)
-	return d.Entry()
+// sound checks a record of the journal or the report, which may have been
+// damaged since the file was opened.
+func (s *Store) sound(key, value []byte) bool {
+	ok := sealed(key, value)
+	if !ok && !s.warnedOfDamage.Swap(true) {
+		s.log().Warn("part of the journal or the report is damaged, and is left out; the counters are not affected", zap.String("file", s.file.path))
+	}
+	return ok
 }

@@ -1,11 +1,9 @@
 package boltstore
 
 import (
-	"fmt"
 	"maps"
 	"slices"
 
-	"go.etcd.io/bbolt"
 	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
@@ -13,37 +11,25 @@ import (
 
 // load opens the file and makes its contents the store's memory.
 func (s *Store) load() error {
-	identity, err := s.file.open()
-	if err != nil {
+	var r *replay
+	if err := s.file.open(func(sv *survey) (err error) {
+		s.file.identity = sv.identity
+		r, _, err = sv.replay()
+		return err
+	}); err != nil {
 		return err
 	}
-	r := replay{memory: newMemory(), open: map[int64][]byte{}}
-	var open []openCharge
-	err = s.file.view(func(tx *bbolt.Tx) (err error) {
-		if r.firstSegment, r.nextSegment, err = readLog(tx, r.segment); err != nil {
-			return err
-		}
-		for _, id := range slices.Sorted(maps.Keys(r.open)) {
-			open = append(open, openCharge{id, (&budget.Decoder{Data: r.open[id]}).Entry()})
-		}
-		return checkJournal(tx)
-	})
-	if err != nil {
-		_ = s.file.close() // the error that matters is the first
-		return fmt.Errorf("%w: %w", errDamaged, err)
-	}
-	s.file.identity, r.created = identity, identity.created
 
 	s.mu.Lock()
 	s.memory = r.memory
 	s.clock.resume(r.clock)
-	gaps := s.recoverLocked(open, s.nowLocked())
-	s.hasher.Store(budget.NewHasher(identity.secret[:]))
+	gaps := s.recoverLocked(r, s.nowLocked())
+	s.hasher.Store(budget.NewHasher(s.file.identity.secret[:]))
 	configured := s.limits != nil
 	s.mu.Unlock()
-	if len(open)+gaps > 0 {
+	if len(r.open)+gaps > 0 {
 		s.log().Warn("the last run did not stop cleanly; what it may have spent stays charged, and is journalled as uncertain",
-			zap.Int("requests_in_flight", len(open)), zap.Int("busy_counters", gaps))
+			zap.Int("requests_in_flight", len(r.open)), zap.Int("busy_counters", gaps))
 	}
 	if configured {
 		s.applyLimits()
@@ -51,37 +37,33 @@ func (s *Store) load() error {
 	return nil
 }
 
-type openCharge struct {
-	id    int64
-	entry budget.Entry
-}
-
 // recoverLocked books what a crash left undecided: the requests that were in
-// flight, and the marks of busy counters. It returns the number of marks.
-func (s *Store) recoverLocked(open []openCharge, now budget.Instant) (gaps int) {
-	book := func(entry *budget.Entry) {
+// flight, and the leads of busy counters. It returns the number of leads.
+func (s *Store) recoverLocked(r *replay, now budget.Instant) (gaps int) {
+	book := func(entry budget.Entry) *book {
+		b := s.book(entry.Budget)
 		for _, line := range entry.Lines {
-			s.book(entry.Budget).account(line.Limit).spend(entry.At, line.Amount, now)
+			b.account(line.Limit).spend(entry.At, line.Key, line.Revealed, line.Amount, now)
 		}
-		s.recordLocked(entry)
+		s.recordLocked(b, &entry)
 		s.recovered(entry.Budget)
+		return b
 	}
-	for _, charge := range open {
-		book(&charge.entry)
-		s.book(charge.entry.Budget).whole.spend(charge.entry.At, budget.One, now)
-		encodeSettled(&s.events, charge.id)
+	for _, id := range slices.Sorted(maps.Keys(r.open)) {
+		book(r.open[id]).countRequest(r.open[id].At, now)
+		ints(&s.requestRows, rowSettled, id)
 	}
 	for _, t := range s.tables {
-		for _, c := range t.counters {
-			mark := &c.slots[len(c.slots)-1]
-			if mark.Held == 0 {
+		for c := range t.all {
+			lead := &c.slots[len(c.slots)-1]
+			if lead.Held == 0 {
 				continue
 			}
-			book(&budget.Entry{
-				At: now.Wall, Action: budget.ActionGap, Budget: t.id.Budget, Outcome: budget.Uncertain, Cost: mark.Held,
-				Lines: []budget.Line{{Limit: t.id.Limit, Key: c.key, Revealed: c.plain(), Amount: mark.Held}},
+			book(budget.Entry{
+				At: r.clock.last.Wall, Action: budget.ActionGap, Budget: t.id.Budget, Outcome: budget.Uncertain, Cost: lead.Held,
+				Lines: []budget.Line{{Limit: t.id.Limit, Key: c.key, Revealed: c.labelled().revealed, Amount: lead.Held}},
 			})
-			mark.Held = 0
+			lead.Held = 0
 			t.touch(c)
 			gaps++
 		}

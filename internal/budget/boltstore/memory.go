@@ -7,20 +7,27 @@ import (
 // memory is everything that the log holds, and what is still to be appended to it.
 type memory struct {
 	created budget.Micros
+	changed budget.Micros // see budget.Snapshot
 	tables  map[budget.TableID]*table
 	tableOf map[*budget.Limit]*table // a cache of tables
 	books   map[string]*book
-	leases  []*lease
+	leads   []*lead
+	// allLost says that a repair could not tell what it lost. Until the next config
+	// has claimed its tables, each new one starts used up.
+	allLost bool
 
 	// newest is the end of the list of open reservations.
 	newest       *reservation
 	reservations int64
 
-	dirty         bool
-	dirtyAccounts []*account
-	dirtyHours    []*hour
-	events        budget.Encoder // rows that are written once, as they happen
-	journal       journalTail
+	dirty                  bool
+	dirtyTables            []*table
+	dirtyAccounts          []*account
+	dirtyHours             []*hour
+	dirtyDays, closingDays []*openDay
+	// These rows are encoded as their changes happen.
+	carryRows, requestRows, settingRows budget.Encoder
+	journal                             journalTail
 
 	// The log is the segments from firstSegment to before nextSegment.
 	firstSegment, nextSegment int64
@@ -39,33 +46,49 @@ func newMemory() *memory {
 func (m *memory) table(id budget.TableID) *table {
 	t := m.tables[id]
 	if t == nil {
-		t = &table{
-			id: id, account: m.book(id.Budget).account(id.Limit), touched: &m.dirty,
-			counters: map[string]*counter{}, liveUntil: map[budget.Micros]int{},
+		t = newTable(id, m.book(id.Budget).account(id.Limit), map[string]budget.Amount{})
+		if m.allLost {
+			t.loss = newLoss()
 		}
 		m.tables[id] = t
 	}
 	return t
 }
 
+// settings returns where to encode a change of a setting.
+func (m *memory) settings() *budget.Encoder {
+	m.dirty = true
+	return &m.settingRows
+}
+
 // tableLocked returns the counters of l. Their window is the configured one, and
 // not l's, if l is left over from an earlier config or part of a rejected one.
 func (s *Store) tableLocked(l *budget.Limit, now budget.Instant) *table {
 	t := s.tableOf[l]
-	if t == nil {
-		t = s.table(l.Table())
-		if t.window == nil {
-			s.setWindowLocked(t, l.Window, now)
-		}
-		s.tableOf[l] = t
+	if t != nil {
+		return t
 	}
+	if t = s.table(l.Table()); l.Window.Concurrent() {
+		if t.inFlight == nil {
+			t.inFlight = newTable(t.id, t.account, t.amounts)
+			t.inFlight.window, t.inFlight.concurrent = l.Window, true
+		}
+		t = t.inFlight
+	} else if t.window == nil {
+		s.setWindowLocked(t, l.Window, now)
+	}
+	if t.account.inForce == nil {
+		t.account.follow(l)
+	}
+	s.tableOf[l] = t
 	return t
 }
 
 func (s *Store) setWindowLocked(t *table, window *budget.Window, now budget.Instant) {
 	t.window = window
-	// A per-request limit reads no counters, so they stay as they are.
-	if window.Period() == budget.PerRequest || t.signature == window.Signature() {
+	s.dateLossLocked(t, now)
+	// Any other limit reads none of these counters, so they stay as they are.
+	if !window.Accumulates() || t.signature == window.Signature() {
 		return
 	}
 	t.signature = window.Signature()
@@ -76,8 +99,12 @@ func (s *Store) setWindowLocked(t *table, window *budget.Window, now budget.Inst
 func (s *Store) carryLocked(t *table, c carry) {
 	if len(t.counters) > 0 {
 		t.carryOver(c)
-		encodeCarry(&s.events, t, c)
-		s.dirty = true
+		encodeCarry(&s.carryRows, t, c)
+		t.listDirty()
+	}
+	if t.loss != nil {
+		c.apply(&t.loss.slot)
+		encodeLoss(s.settings(), t)
 	}
 	// A charge whose cost is not known yet has no slot but its ticket's.
 	for res := s.newest; res != nil; res = res.older {

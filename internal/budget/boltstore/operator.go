@@ -4,23 +4,22 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
-	"runtime"
 
 	"go.etcd.io/bbolt"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
-// act makes an operator's change under the lock, and journals it durably.
-func (s *Store) act(change func(now budget.Instant) budget.Entry) error {
+// change runs apply under the lock, and waits until its changes are on disk.
+func (s *Store) change(apply func(now budget.Instant)) error {
 	now, err := s.lock()
 	if err != nil {
 		return err
 	}
-	entry := change(now)
-	s.recordLocked(&entry)
+	apply(now)
 	commit := s.awaitLocked()
 	s.mu.Unlock()
 	if err := commit.wait(); err != nil {
@@ -29,95 +28,111 @@ func (s *Store) act(change func(now budget.Instant) budget.Entry) error {
 	return nil
 }
 
-// adjust changes one counter, and journals the amount that change returns.
-func (s *Store) adjust(charge *budget.Charge, action budget.Action, change func(*table, *counter, budget.Instant) budget.Amount) error {
-	if err := charge.Limit.NeedCounters(); err != nil {
-		return err
-	}
-	return s.act(func(now budget.Instant) budget.Entry {
+// changeCounter is change for one counter. It fills in the charge's standing afterwards.
+func (s *Store) changeCounter(charge *budget.Charge, apply func(*table, budget.Instant)) error {
+	return s.change(func(now budget.Instant) {
 		t := s.tableLocked(charge.Limit, now)
-		c := t.counter(charge.Key)
-		if charge.Revealed != "" {
-			c.reveal(charge.Revealed)
-		}
-		amount := change(t, c, now)
-		t.touch(c)
-		charge.Standing = budget.Judge(c.slots, t.windowFor(charge.Limit), charge.Amount, 0, now)
-		return charge.Entry(now.Wall, action, amount)
+		apply(t, now)
+		after := *charge
+		after.Cost = 0
+		t.judgeOwn(&after, now)
+		charge.Standing = after.Standing
 	})
 }
 
-// Grant implements budget.Store.
-func (s *Store) Grant(_ context.Context, charge *budget.Charge, _ string) (bool, error) {
-	return true, s.grant(charge)
+// claimForOperator returns the counter that an operator's change goes to. A key
+// that was typed as its hash does not erase what a request has revealed.
+func (t *table) claimForOperator(charge *budget.Charge, now budget.Instant) *counter {
+	named := *charge
+	t.lookUp(&named)
+	c := t.claim(nil, &named, now)
+	if named.Revealed != "" || c.label == nil {
+		c.describe(&named)
+	}
+	t.touch(c)
+	return c
 }
 
-func (s *Store) grant(charge *budget.Charge) error {
-	return s.adjust(charge, budget.ActionGrant, func(t *table, c *counter, now budget.Instant) budget.Amount {
-		window := t.windowFor(charge.Limit)
-		expires := now.Wall + window.Length(now.Wall)
-		if window.Calendar() {
-			expires = window.Span(now.Wall).Expires
+// Grant implements budget.Store. A repeat waits for the disk too, since the first may not be there yet.
+func (s *Store) Grant(_ context.Context, charge *budget.Charge, id string) (granted bool, _ error) {
+	if err := charge.Limit.NeedUse(); err != nil {
+		return false, err
+	}
+	err := s.changeCounter(charge, func(t *table, now budget.Instant) {
+		b := t.account.book
+		if id != "" {
+			if b.memo(budget.GrantMemo(id), now) != "" {
+				return
+			}
+			s.writeMemoLocked(b, budget.GrantMemo(id), "granted", 0, now)
 		}
-		t.add(c, t.newSlot(window, expires, now), -charge.Cost, now)
-		return charge.Cost
+		t.grant(t.claimForOperator(charge, now), t.windowFor(charge.Limit), charge.Cost, now)
+		s.recordLocked(b, new(charge.GrantEntry(now.Wall, id)))
+		granted = true
 	})
+	return granted, err
 }
 
 // Reset implements budget.Store.
 func (s *Store) Reset(_ context.Context, charge *budget.Charge) error {
-	return s.adjust(charge, budget.ActionReset, func(t *table, c *counter, now budget.Instant) budget.Amount {
-		used := budget.Judge(c.slots, t.windowFor(charge.Limit), charge.Amount, 0, now).Used
-		t.drop(c, func(slot budget.Slot) bool { return slot.Used >= 0 })
-		if c.lease != nil {
-			c.lease.revoke()
+	if err := charge.Limit.NeedUse(); err != nil {
+		return err
+	}
+	return s.changeCounter(charge, func(t *table, now budget.Instant) {
+		var used budget.Amount
+		if c := t.counters[charge.Key]; c != nil {
+			used = budget.Judge(c.slots, t.windowFor(charge.Limit), charge.Amount, 0, now).Used
+			t.drop(c, func(slot budget.Slot) bool { return slot.Used >= 0 })
+			t.touch(c)
+			c.lead.revoke()
 		}
-		return used
+		s.freeLocked(t, charge.Key)
+		s.recordLocked(t.account.book, new(charge.Entry(now.Wall, budget.ActionReset, used)))
 	})
 }
 
-// SetPaused implements budget.Store.
-func (s *Store) SetPaused(_ context.Context, name string, paused bool) error {
-	return s.act(func(now budget.Instant) budget.Entry {
-		whole := s.book(name).whole
-		whole.paused = paused
-		whole.touch()
-		return budget.PauseEntry(now.Wall, name, paused)
+// SetAmount implements budget.Store.
+func (s *Store) SetAmount(_ context.Context, charge *budget.Charge, amount *budget.Amount) error {
+	if err := charge.Limit.NeedCounters(); err != nil {
+		return err
+	}
+	return s.changeCounter(charge, func(t *table, now budget.Instant) {
+		if !t.concurrent {
+			// The key is about to stop sharing the overflow, and its lead was sized for another amount.
+			t.claimForOperator(charge, now).lead.revoke()
+		}
+		if delete(t.amounts, charge.Key); amount != nil {
+			t.amounts[charge.Key] = *amount
+		}
+		encodeAmount(s.settings(), t, charge.Key)
+		s.recordLocked(t.account.book, new(charge.SetEntry(now.Wall, amount)))
 	})
 }
 
-// Counters implements budget.Store.
-func (s *Store) Counters(_ context.Context, q budget.CounterQuery) ([]budget.Counter, error) {
+// SetAmounts implements budget.Store.
+func (s *Store) SetAmounts(_ context.Context, limits []*budget.Limit) ([]map[string]budget.Amount, error) {
 	now, err := s.lock()
 	if err != nil {
 		return nil, err
 	}
-	page := budget.NewPage(q)
-	for c := range s.strollLocked(s.tableLocked(q.Limit, now)) {
-		page.Offer(c.key, c.plain(), c.slots, now)
-	}
-	s.mu.Unlock()
-	return page.Counters(), nil
-}
-
-// stride is how many counters a walk visits before it lets requests in.
-const stride = 2048
-
-// strollLocked walks the counters of t, and lets go of the lock between strides.
-func (s *Store) strollLocked(t *table) func(yield func(*counter) bool) {
-	return func(yield func(*counter) bool) {
-		visited := 0
-		for _, c := range t.counters {
-			if !yield(c) {
-				return
-			}
-			if visited++; visited%stride == 0 {
-				s.mu.Unlock()
-				runtime.Gosched()
-				s.mu.Lock()
-			}
+	defer s.mu.Unlock()
+	amounts := make([]map[string]budget.Amount, len(limits))
+	for i, l := range limits {
+		if l.Window.HasCounters() {
+			amounts[i] = maps.Clone(s.tableLocked(l, now).amounts)
 		}
 	}
+	return amounts, nil
+}
+
+// SetPaused implements budget.Store.
+func (s *Store) SetPaused(_ context.Context, name string, paused bool) error {
+	return s.change(func(now budget.Instant) {
+		b := s.book(name)
+		b.paused = paused
+		encodePause(s.settings(), b)
+		s.recordLocked(b, new(budget.PauseEntry(now.Wall, name, paused)))
+	})
 }
 
 // flush commits all that has happened so far.

@@ -2,6 +2,7 @@ package boltstore
 
 import (
 	"context"
+	"sync"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
@@ -13,19 +14,20 @@ type reservation struct {
 	book         *book
 	id           int64
 	older, newer *reservation
-	// written says that the log holds it as open, and fresh that the next
+	// written says that the log holds it as open, and upToDate that the next
 	// commit need not write it.
-	written, fresh bool
-	waited         bool
-	tickets        []ticket
-	room           [3]ticket
+	written, upToDate bool
+	waited            bool
+	tickets           []ticket // one for each charge
 }
 
-// ticket is where one charge was put. A per-request limit has no counter.
-type ticket struct {
-	table   *table
-	counter *counter
-	slot    budget.Slot
+// spareReservations holds those that were settled, so that a request allocates nothing.
+var spareReservations = sync.Pool{New: func() any { return new(reservation) }}
+
+func (res *reservation) recycle() {
+	clear(res.tickets)
+	*res = reservation{tickets: res.tickets[:0]}
+	spareReservations.Put(res)
 }
 
 // Peek implements budget.Store.
@@ -52,7 +54,7 @@ func (s *Store) Reserve(_ context.Context, r *budget.Request) (budget.Reservatio
 		for i := range r.Charges {
 			r.Charges[i].Final, r.Charges[i].Move = 0, nil
 		}
-		res.settle(budget.Settlement{Outcome: budget.Refunded})
+		_, _ = res.settle(budget.Settlement{Outcome: budget.Refunded}) // it is written if the store recovers
 		return nil, err
 	}
 	return res, nil
@@ -67,82 +69,65 @@ func (s *Store) reserve(r *budget.Request) (*reservation, *batch, error) {
 	defer s.mu.Unlock()
 	r.At = now.Wall
 	b := s.book(r.Budget)
-	if b.whole.paused {
+	if b.paused {
 		return nil, nil, budget.ErrPaused
 	}
-	var room [8]ticket
-	tickets := room[:0]
-	refused, busy := false, true
+	res := spareReservations.Get().(*reservation)
+	refused, small := false, true
 	for i := range r.Charges {
 		charge := &r.Charges[i]
 		t := s.tableLocked(charge.Limit, now)
-		tickets = append(tickets, ticket{table: t, counter: t.judge(charge, now)})
+		res.tickets = append(res.tickets, ticket{table: t, counter: t.judge(charge, now)})
 		refused = refused || charge.Refuses()
-		// A mark is of no use if the request waits for another of its counters.
-		busy = busy && (leasable(charge) || !counted(charge))
+		// A lead is of no use if the request waits for another of its counters.
+		small = small && (fitsLead(charge, charge.Cost) || !charge.Limit.Window.Accumulates())
 	}
 	if refused {
+		res.recycle()
 		return nil, nil, nil
 	}
-
-	res := &reservation{store: s, request: r, book: b}
-	res.tickets = append(res.room[:0], tickets...)
-	covered := busy && !s.journal.backlogged()
-	for i := range r.Charges {
-		charge, tk := &r.Charges[i], &res.tickets[i]
-		tk.table.account.admit()
-		if !counted(charge) {
-			continue
-		}
-		tk.charge(charge, now)
-		covered = covered && tk.counter.lease.covers(charge.Cost, tk.slot.Expires)
-		if busy {
-			s.paceLocked(tk.table, tk.counter, charge, now)
-		} else if tk.counter.lease != nil {
-			tk.counter.lease.most = 0
-		}
-	}
+	res.store, res.request, res.book = s, r, b
 	s.openLocked(res)
-	if res.waited = !covered || !res.spendMarks(); res.waited {
+	if res.waited = !res.chargeLocked(small, now); res.waited {
 		return res, s.awaitLocked(), nil
 	}
 	return res, nil, nil
 }
 
-func counted(c *budget.Charge) bool { return c.Limit.Window.Period() != budget.PerRequest }
-
-// spendMarks takes the request's charges from their leases. It reports false if
-// there are none, because then nothing on disk stands for the request.
-func (res *reservation) spendMarks() (spent bool) {
-	for i, tk := range res.tickets {
-		if tk.counter != nil {
-			spent = true
-			if tk.counter.lease.spend(res.request.Charges[i].Cost) {
-				res.store.hurryLocked()
-			}
+// chargeLocked makes the request's charges, and reports whether it can go on
+// without a commit. small says that a lead could cover each of them.
+func (res *reservation) chargeLocked(small bool, now budget.Instant) (covered bool) {
+	s, charges := res.store, res.request.Charges
+	covered = small && !s.journal.backlogged()
+	anyCounter := false
+	for i := range charges {
+		charge, tk := &charges[i], &res.tickets[i]
+		if !charge.Limit.Window.HasCounters() {
+			continue
+		}
+		anyCounter = true
+		tk.put(charge, charge.Cost, now)
+		charge.Charged(tk.slot.Expires)
+		if tk.table.concurrent {
+			continue
+		}
+		covered = covered && tk.counter.lead.covers(charge.Cost, tk.slot.Expires)
+		if small {
+			s.paceLocked(tk, charge, charge.Cost, now)
+		} else if tk.counter.lead != nil {
+			tk.counter.lead.most = 0
 		}
 	}
-	return spent
-}
-
-func (tk *ticket) charge(charge *budget.Charge, now budget.Instant) {
-	t, window := tk.table, tk.table.windowFor(charge.Limit)
-	if tk.counter == nil {
-		tk.counter = t.counter(charge.Key)
+	// With no counter, only its own row can show after a crash that the request was made.
+	if !covered || !anyCounter {
+		return false
 	}
-	c := tk.counter
-	c.reveal(charge.Revealed)
-	expires := window.Span(now.Wall).Expires
-	if charge.Member != 0 {
-		tk.slot = t.newSlot(window, expires, now)
-		tk.slot.Member = charge.Member
-		t.add(c, tk.slot, charge.Cost, now)
-	} else if tk.slot = t.slotFor(c, window, expires, now); charge.Cost > 0 {
-		slot := t.add(c, tk.slot, charge.Cost, now)
-		slot.Held = slot.Held.Plus(charge.Cost)
+	for i := range res.tickets {
+		if tk := &res.tickets[i]; tk.counter != nil {
+			s.spendLeadLocked(tk, charges[i].Cost)
+		}
 	}
-	t.touch(c)
-	charge.Charged(expires)
+	return true
 }
 
 func (s *Store) openLocked(res *reservation) {
@@ -163,109 +148,108 @@ func (s *Store) closeLocked(res *reservation) {
 	} else {
 		s.newest = res.older
 	}
-	res.older, res.newer = nil, nil
 	if res.written {
-		encodeSettled(&s.events, res.id)
+		ints(&s.requestRows, rowSettled, res.id)
 	}
 }
 
-// Settle implements budget.Reservation.
-func (res *reservation) Settle(_ context.Context, outcome budget.Settlement) error {
-	return res.settle(outcome).wait()
+// Renew implements budget.Reservation.
+func (res *reservation) Renew(context.Context) (bool, error) {
+	fits, commit, err := res.renew()
+	if err == nil {
+		err = commit.wait()
+	}
+	return fits && err == nil, err
 }
 
-// settle books the outcome in memory, even while the store is down. It returns
-// the commit to wait for, if any.
-func (res *reservation) settle(outcome budget.Settlement) *batch {
-	s, r := res.store, res.request
-	s.mu.Lock()
+func (res *reservation) renew() (fits bool, commit *batch, _ error) {
+	s, charges := res.store, res.request.Charges
+	now, err := s.lock()
+	if err != nil {
+		return false, nil, err
+	}
 	defer s.mu.Unlock()
-	now := s.nowLocked()
-	mustWait := false
-	for i := range r.Charges {
-		charge, tk := &r.Charges[i], &res.tickets[i]
-		if charge.Member != 0 {
-			charge.Final = charge.Cost
-		} else if tk.counter != nil && !tk.settle(charge, now) {
-			mustWait = true
+	fits = true
+	for i := range charges {
+		charge, tk := &charges[i], &res.tickets[i]
+		if !tk.outdated(charge, now) {
+			continue
 		}
-		tk.table.account.spend(r.At, charge.Final, now)
-		if outcome.Outcome != budget.Refunded {
-			charge.Cost = charge.Final
-		}
-	}
-	if outcome.Outcome != budget.Refunded {
-		res.book.whole.spend(r.At, budget.One, now)
-	}
-	s.closeLocked(res)
-	var lines [8]budget.Line
-	entry := r.Entry(outcome, lines[:0])
-	s.recordLocked(&entry)
-
-	switch {
-	case s.down != nil:
-	case mustWait:
-		return s.awaitLocked()
-	case res.waited && s.eager > 0:
-		// There is time to spare, so a crash need not leave this outcome uncertain.
-		s.eager--
-		return s.awaitLocked()
-	default:
-		s.nudgeLocked()
-	}
-	return nil
-}
-
-// settle changes the charge to its final amount, and reports whether the disk
-// is close enough to that already.
-func (tk *ticket) settle(charge *budget.Charge, now budget.Instant) (durable bool) {
-	t := tk.table
-	slot := tk.counter.find(tk.slot.Born)
-	if slot != nil {
-		slot.Held = slot.Held.Minus(charge.Cost)
-	}
-	if charge.Final == charge.Cost && charge.Move == nil {
-		return true
-	}
-	if move := charge.Move; move != nil {
-		if t.judge(move, now); !move.Refuses() {
-			if slot != nil {
-				t.subtract(tk.counter, slot, charge.Cost)
+		if expired := tk.expired(now); expired > 0 || !tk.slot.Counts(now) {
+			again := *charge
+			again.Cost = expired
+			if tk.table.judgeOwn(&again, now); again.Refuses() {
+				charge.Standing, fits = again.Standing, false
 			}
-			target := t.counter(move.Key)
-			target.reveal(move.Revealed)
-			tk.addTo(target, move.Cost, now)
-			charge.MoveTo(move)
-			charge.Restate(target.slots, t.windowFor(charge.Limit), now)
-			return false
 		}
 	}
-	c := t.counter(charge.Key) // the first one may have emptied and gone
-	switch extra := charge.Final - charge.Cost; {
-	case extra > 0:
-		c.reveal(charge.Revealed)
-		tk.addTo(c, extra, now)
-		if durable = c.lease.covers(extra, tk.slot.Expires); durable {
-			c.lease.spend(extra)
-		}
-	case extra < 0 && slot != nil:
-		t.subtract(c, slot, -extra)
-		durable = c.lease.absorbs(-extra)
-	default:
-		t.touch(c) // so that it goes again if it is empty
-		durable = true
+	if !fits {
+		return false, nil, nil
 	}
-	charge.Restate(c.slots, t.windowFor(charge.Limit), now)
-	return durable
+	durable := true
+	for i := range charges {
+		if charge, tk := &charges[i], &res.tickets[i]; tk.outdated(charge, now) {
+			back := tk.release(charge.Cost)
+			tk.counter = nil
+			tk.put(charge, charge.Cost, now)
+			if charge.Cost > 0 && (!tk.counter.lead.absorbs(back) || !s.spendLeadLocked(tk, charge.Cost)) {
+				durable = false
+			}
+		}
+	}
+	if !durable {
+		commit = s.awaitLocked()
+	}
+	return true, commit, nil
 }
 
-// addTo books use in c, in the window that the ticket was charged in.
-func (tk *ticket) addTo(c *counter, used budget.Amount, now budget.Instant) {
-	like := tk.slot
-	for _, slot := range c.slots {
-		if slot.Expires == like.Expires && slot.Fades >= like.Fades && slot.Used > 0 {
-			like = slot
-		}
+// Grow implements budget.Reservation.
+func (res *reservation) Grow(_ context.Context, index int, more budget.Amount) (budget.Amount, error) {
+	added, commit, err := res.grow(index, more)
+	if err == nil {
+		err = commit.wait()
 	}
-	tk.table.add(c, like, used, now)
+	if err != nil {
+		return 0, err
+	}
+	return added, nil
+}
+
+func (res *reservation) grow(index int, more budget.Amount) (added budget.Amount, commit *batch, _ error) {
+	s, charge, tk := res.store, &res.request.Charges[index], &res.tickets[index]
+	now, err := s.lock()
+	if err != nil {
+		return 0, nil, err
+	}
+	defer s.mu.Unlock()
+	extra := *charge
+	if extra.Cost = more; tk.counter == nil {
+		extra.Cost = more.Plus(charge.Cost)
+	}
+	tk.table.judgeOwn(&extra, now)
+	charge.Standing = extra.Standing
+	if added = charge.Room(more); added <= 0 {
+		return 0, nil, nil
+	}
+	charge.Cost = charge.Cost.Plus(added)
+	if res.written {
+		encodeOpen(&s.requestRows, res)
+		s.dirty = true
+	}
+	if tk.counter == nil {
+		return added, nil, nil
+	}
+	tk.counter = nil
+	tk.put(charge, added, now)
+	charge.Standing.Used = charge.Standing.Used.Plus(added)
+	if tk.table.concurrent {
+		return added, nil, nil
+	}
+	if fitsLead(charge, added) {
+		s.paceLocked(tk, charge, added, now)
+	}
+	if !s.spendLeadLocked(tk, added) {
+		commit = s.awaitLocked()
+	}
+	return added, commit, nil
 }

@@ -4,81 +4,128 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
-// A segment of the log is a list of rows, each of which starts with its kind.
-// A later row replaces an earlier one about the same thing. The kinds, and the
-// fields of each, are part of the ledger's format.
+// A segment of the log is two records, each a list of rows that start with their
+// kind. A later row replaces an earlier one about the same thing. The kinds, and
+// the fields of each, are part of the ledger's format.
+//
+// The counters record starts with the number of the log's first segment. The
+// history record starts with the tables that the counters record changes, so that
+// a repair can tell what it has lost.
 const (
-	rowClock    = 1 // the ledger's clock, and the journal's next number
-	rowCounters = 2 // some counters of one table; one without slots is gone
+	// These are in the counters record.
 	rowCarry    = 3 // a carry, for the counters that came before it
-	rowAccount  = 4
-	rowHour     = 5
-	rowOpen     = 6 // a request in flight, as a journal entry
-	rowSettled  = 7 // the end of a rowOpen
+	rowCounters = 8 // some counters of one table; one without slots is gone
+
+	// These are in the history record.
+	rowHour    = 5
+	rowOpen    = 6 // a request in flight, as a journal entry
+	rowSettled = 7 // the end of a rowOpen
+	rowTotals  = 9
+	rowDay     = 10 // some rows of an open day
+	rowHole    = 11 // stands for a history record that was lost
+
+	// These settings are in both records, so either can be lost.
+	rowClock   = 1 // the ledger's clock, and the journal's next number
+	rowChanged = 12
+	rowPause   = 13
+	rowAmount  = 14
+	rowMemo    = 15
+	rowLoss    = 16
+	rowFreed   = 17
+	rowAllLost = 18
+
+	// Only format 1 wrote these. It had one record for each segment.
+	rowCountersFormat1 = 2
+	rowAccountFormat1  = 4
 )
 
-// segment is all that one commit writes.
+// unknownTables starts a history record that cannot say which tables were changed.
+const unknownTables = -1
+
+// segment is all that one commit writes. Its buffers are used again by the next.
 type segment struct {
-	number, first int64 // the log is now the segments from first to number
-	rows          budget.Encoder
-	journal       [2][]chunk
-	at            budget.Instant
-	retain        budget.Micros
+	number, first     int64 // the log is now the segments from first to number
+	counters, history budget.Encoder
+	chunks            []*chunk
+	confirmations     []confirmation
+	nextEntry         int64
+	closedDays        []*openDay
+	leads             []*lead
+	at                budget.Instant
+	retain            budget.Micros
 }
 
-// snapshotLocked turns all that is dirty into the next segment.
-func (s *Store) snapshotLocked(w *writing, now budget.Instant) {
-	const keptBuffer = 1 << 20
-	e := w.segment.rows[:0]
-	if cap(e) > keptBuffer {
-		e = nil
-	}
-	ints(&e, rowClock, now.Wall, now.Running, s.clock.behind, s.clock.behindSince, budget.Micros(s.journal.next))
-	e, s.events = append(e, s.events...), s.events[:0]
+// fillSegmentLocked turns all that is dirty into the next segment.
+func (s *Store) fillSegmentLocked(seg *segment, now budget.Instant) {
+	seg.number, seg.first, seg.at, seg.retain = s.nextSegment, s.firstSegment, now, s.retain
+	encodeClock(&s.settingRows, s.clock.clockState, s.journal.next, s.changed)
 
-	w.leases = w.leases[:0]
-	for _, t := range s.tables {
-		if len(t.dirty) == 0 {
-			continue
-		}
-		encodeTable(&e, rowCounters, t)
-		e.Int(int64(len(t.dirty)))
-		for _, c := range t.dirty {
-			encodeCounter(&e, c, now)
-			if c.dirty = false; c.lease != nil {
-				w.leases = append(w.leases, c.lease)
-			} else if len(c.slots) == 0 {
-				t.forget(c)
-			}
-		}
-		clear(t.dirty)
-		t.dirty = t.dirty[:0]
+	seg.counters, seg.history, seg.leads = emptied(seg.counters), emptied(seg.history), seg.leads[:0]
+	seg.counters.Int(seg.first)
+	seg.counters = append(append(seg.counters, s.carryRows...), s.settingRows...)
+	seg.history.Int(int64(len(s.dirtyTables)))
+	for _, t := range s.dirtyTables {
+		encodeTableID(&seg.history, t.id)
+		seg.addCounters(t, now)
 	}
-	for _, a := range s.dirtyAccounts {
-		var paused int64
-		if a.dirty = false; a.paused {
-			paused = 1
+	seg.history = append(append(seg.history, s.settingRows...), s.requestRows...)
+	s.encodeHistoryLocked(&seg.history)
+	s.takeJournalLocked(seg)
+	seg.closedDays, s.closingDays = s.closingDays, nil
+
+	s.carryRows, s.settingRows, s.requestRows = emptied(s.carryRows), emptied(s.settingRows), emptied(s.requestRows)
+	s.dirtyTables, s.dirty = s.dirtyTables[:0], false
+	s.nextSegment++
+	s.logBytes += len(seg.counters) + len(seg.history)
+}
+
+func (seg *segment) addCounters(t *table, now budget.Instant) {
+	if t.listedDirty = false; len(t.dirty) == 0 {
+		return
+	}
+	e := &seg.counters
+	encodeTable(e, rowCounters, t)
+	e.Text(t.signature)
+	e.Int(int64(len(t.dirty)))
+	for _, c := range t.dirty {
+		encodeCounter(e, c, now)
+		if c.dirty = false; c.lead != nil {
+			seg.leads = append(seg.leads, c.lead)
+		} else {
+			t.forgetIfEmpty(c)
 		}
-		encodeName(&e, rowAccount, a.book.name, a.limit)
-		ints(&e, int64(a.spent), int64(a.refusedAt), paused)
+	}
+	clear(t.dirty)
+	t.dirty = t.dirty[:0]
+}
+
+func (s *Store) encodeHistoryLocked(e *budget.Encoder) {
+	for _, a := range s.dirtyAccounts {
+		a.dirty = false
+		encodeName(e, rowTotals, a.book.name, a.limit)
+		ints(e, int64(a.spent), int64(a.refused.At), int64(a.refused.Cost))
+		e.Text(a.zone.String())
 	}
 	for _, h := range s.dirtyHours {
 		h.dirty = false
-		encodeName(&e, rowHour, h.Budget, h.Limit)
-		ints(&e, int64(h.Start), int64(h.Spent), h.Refused, h.ShadowRefused, int64(h.touched))
+		encodeName(e, rowHour, h.Budget, h.Limit)
+		ints(e, int64(h.Start), int64(h.Spent), h.Refused, h.ShadowRefused, int64(h.touched))
 	}
-	var lines [8]budget.Line
-	for res := s.newest; res != nil && !res.fresh; res = res.older {
-		res.written, res.fresh = true, true
-		ints(&e, rowOpen, res.id)
-		entry := res.request.Entry(budget.Settlement{Outcome: budget.Uncertain}, lines[:0])
-		e.Entry(&entry)
+	for _, d := range s.dirtyDays {
+		encodeName(e, rowDay, d.account.book.name, d.account.limit)
+		ints(e, int64(d.Day), d.number, int64(len(d.dirty)))
+		for _, row := range d.dirty {
+			d.isDirty[row] = false
+			encodeDayRow(e, &d.Rows[row])
+		}
+		d.dirty = d.dirty[:0]
 	}
-
-	w.segment = segment{number: s.nextSegment, first: s.firstSegment, rows: e, journal: s.journal.take(), at: now, retain: s.retain}
-	s.dirtyAccounts, s.dirtyHours, s.dirty = s.dirtyAccounts[:0], s.dirtyHours[:0], false
-	s.nextSegment++
-	s.logBytes += len(e)
+	for res := s.newest; res != nil && !res.upToDate; res = res.older {
+		res.written, res.upToDate = true, true
+		encodeOpen(e, res)
+	}
+	clear(s.dirtyDays)
+	s.dirtyAccounts, s.dirtyHours, s.dirtyDays = s.dirtyAccounts[:0], s.dirtyHours[:0], s.dirtyDays[:0]
 }
 
 func ints[T ~int64](e *budget.Encoder, values ...T) {
@@ -87,30 +134,51 @@ func ints[T ~int64](e *budget.Encoder, values ...T) {
 	}
 }
 
-func encodeName(e *budget.Encoder, kind int64, name, limit string) {
+func bit(set bool) int64 {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+func encodeName(e *budget.Encoder, kind int64, budgetName, name string) {
 	e.Int(kind)
+	e.Text(budgetName)
 	e.Text(name)
-	e.Text(limit)
+}
+
+func encodeTableID(e *budget.Encoder, id budget.TableID) {
+	e.Text(id.Budget)
+	e.Text(id.Limit)
+	e.Text(id.By)
 }
 
 func encodeTable(e *budget.Encoder, kind int64, t *table) {
-	encodeName(e, kind, t.id.Budget, t.id.Limit)
-	e.Text(t.id.By)
-	e.Text(t.signature)
+	e.Int(kind)
+	encodeTableID(e, t.id)
+}
+
+func encodeClock(e *budget.Encoder, c clockState, nextEntry int64, changed budget.Micros) {
+	ints(e, rowClock, c.last.Wall, c.last.Running, c.behind, c.behindSince, budget.Micros(nextEntry))
+	ints(e, rowChanged, changed)
 }
 
 func encodeCounter(e *budget.Encoder, c *counter, now budget.Instant) {
+	label := c.labelled()
 	e.Text(c.key)
-	e.Text(c.plain())
+	e.Text(label.revealed)
+	if e.Int(bit(label.matched)); label.matched {
+		e.Int(int64(label.amount))
+	}
 	e.Int(int64(len(c.slots)))
 	for i := range c.slots {
 		encodeSlot(e, &c.slots[i])
 	}
-	var mark budget.Slot
-	if c.lease != nil {
-		mark = c.lease.renew(now)
+	var lead budget.Slot
+	if c.lead != nil {
+		lead = c.lead.next(now)
 	}
-	encodeSlot(e, &mark)
+	encodeSlot(e, &lead)
 }
 
 // encodeSlot writes a slot without use as just that.
@@ -122,83 +190,67 @@ func encodeSlot(e *budget.Encoder, slot *budget.Slot) {
 
 func encodeCarry(e *budget.Encoder, t *table, c carry) {
 	encodeTable(e, rowCarry, t)
+	e.Text(t.signature)
 	ints(e, c.at.Wall, c.at.Running, c.bornSince, c.expires, c.fades)
 }
 
-func encodeSettled(e *budget.Encoder, id int64) { ints(e, rowSettled, id) }
-
-// replay rebuilds memory from the log.
-type replay struct {
-	*memory
-	clock clockState
-	open  map[int64][]byte
+func encodeOpen(e *budget.Encoder, res *reservation) {
+	var lines [8]budget.Line
+	entry := res.request.Entry(budget.Settlement{Outcome: budget.Uncertain}, lines[:0])
+	ints(e, rowOpen, res.id)
+	e.Entry(&entry)
 }
 
-func (r *replay) segment(rows []byte) error {
-	d := &budget.Decoder{Data: rows}
-	micros := func() budget.Micros { return budget.Micros(d.Int()) }
-	for len(d.Data) > 0 {
-		switch d.Int() {
-		case rowClock:
-			r.clock = clockState{last: budget.Instant{Wall: micros(), Running: micros()}, behind: micros(), behindSince: micros()}
-			r.journal.next = d.Int()
-		case rowCounters:
-			t := r.decodeTable(d)
-			for range d.Count() {
-				decodeCounter(d, t)
-			}
-		case rowCarry:
-			r.decodeTable(d).carryOver(carry{
-				at: budget.Instant{Wall: micros(), Running: micros()}, bornSince: micros(), expires: micros(), fades: micros(),
-			})
-		case rowAccount:
-			a := r.book(d.Text()).account(d.Text())
-			a.spent, a.refusedAt, a.paused = budget.Amount(d.Int()), micros(), d.Int() != 0
-		case rowHour:
-			h := &hour{Hour: budget.Hour{
-				Budget: d.Text(), Limit: d.Text(), Start: micros(), Spent: budget.Amount(d.Int()), Refused: d.Int(), ShadowRefused: d.Int(),
-			}, touched: micros()}
-			r.book(h.Budget).account(h.Limit).hours[h.Start] = h
-		case rowOpen:
-			id, from := d.Int(), d.Data
-			d.SkipEntry()
-			r.open[id] = from[:len(from)-len(d.Data)]
-		case rowSettled:
-			delete(r.open, d.Int())
-		default:
-			d.Fail()
-		}
-	}
-	r.logBytes += len(rows)
-	return d.Err
+func encodePause(e *budget.Encoder, b *book) {
+	e.Int(rowPause)
+	e.Text(b.name)
+	e.Int(bit(b.paused))
 }
 
-func (r *replay) decodeTable(d *budget.Decoder) *table {
-	t := r.table(budget.TableID{Budget: d.Text(), Limit: d.Text(), By: d.Text()})
-	t.signature = d.Text()
-	return t
+func encodeAmount(e *budget.Encoder, t *table, key string) {
+	amount, set := t.amounts[key]
+	encodeTable(e, rowAmount, t)
+	e.Text(key)
+	ints(e, bit(set), int64(amount))
 }
 
-// decodeCounter reads a counter, with its mark as a slot whose use is all Held.
-func decodeCounter(d *budget.Decoder, t *table) {
-	c := t.counter(d.Text())
-	before := c.until()
-	c.reveal(d.Text())
-	c.slots = c.slots[:0]
-	for left := d.Count(); left >= 0; left-- {
-		slot := budget.Slot{Used: budget.Amount(d.Int())}
-		if slot.Used == 0 {
-			continue
+func encodeMemo(e *budget.Encoder, b *book, name string, m memo) {
+	encodeName(e, rowMemo, b.name, name)
+	e.Text(m.text)
+	ints(e, m.expires, m.fades)
+}
+
+// encodeLoss writes the table's loss whole, or that it has none.
+func encodeLoss(e *budget.Encoder, t *table) {
+	encodeTable(e, rowLoss, t)
+	if e.Int(bit(t.loss != nil)); t.loss != nil {
+		ints(e, t.loss.slot.Expires, t.loss.slot.Fades)
+		for key := range t.loss.freed {
+			encodeFreed(e, t, key)
 		}
-		slot.Born, slot.Expires = budget.Micros(d.Int()), budget.Micros(d.Int())
-		slot.Fades, slot.Member = slot.Born+budget.Micros(d.Int()), uint64(d.Int())
-		if left == 0 {
-			slot.Held = slot.Used
+	}
+}
+
+func encodeFreed(e *budget.Encoder, t *table, key string) {
+	encodeTable(e, rowFreed, t)
+	e.Text(key)
+}
+
+// encodeSettings writes every setting that is in force.
+func (m *memory) encodeSettings(e *budget.Encoder) {
+	for _, b := range m.books {
+		encodePause(e, b)
+		for name, memo := range b.memos {
+			encodeMemo(e, b, name, memo)
 		}
-		c.slots, t.lastBorn = append(c.slots, slot), max(t.lastBorn, slot.Born)
 	}
-	t.recount(c, before)
-	if len(c.slots) == 0 {
-		t.forget(c)
+	for _, t := range m.tables {
+		for key := range t.amounts {
+			encodeAmount(e, t, key)
+		}
+		if t.loss != nil {
+			encodeLoss(e, t)
+		}
 	}
+	ints(e, rowAllLost, bit(m.allLost))
 }

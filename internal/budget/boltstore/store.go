@@ -3,7 +3,7 @@
 // Memory decides and the file remembers. Every change marks its row as dirty,
 // and one goroutine appends the dirty rows to a log, in a commit that all
 // waiting requests share. Appending costs the same however many keys there are.
-// A busy counter does not wait at all: see lease.
+// A busy counter does not wait at all: see lead.
 package boltstore
 
 import (
@@ -36,11 +36,13 @@ type Store struct {
 	file      file
 	hasher    atomic.Pointer[budget.Hasher] // nil until the file has been loaded
 
-	wake    chan struct{} // asks for a commit now
-	stop    chan struct{}
-	stopped chan error
-	closing sync.Once
-	tidying sync.Mutex
+	wake           chan struct{} // asks for a commit now
+	stop           chan struct{}
+	stopped        chan error
+	closing        sync.Once
+	tidying        sync.Mutex
+	indexing       sync.Mutex // held while a keyIndex is made or used
+	warnedOfDamage atomic.Bool
 
 	mu     sync.Mutex
 	down   error // why the store cannot be used, or nil
@@ -57,8 +59,8 @@ type Store struct {
 var _ budget.Store = (*Store)(nil)
 
 // Open loads the ledger at path, and creates it if there is none. It fails only
-// if it cannot be created. If the file is damaged or locked, the store is down
-// until it opens, and the file is left as it is.
+// if it cannot be created. If the file is locked, or its counters are damaged,
+// the store is down until it opens, and the file is left as it is.
 func Open(path string, options Options) (*Store, error) {
 	if options.Clock == nil {
 		options.Clock = budget.SystemClock()
@@ -70,7 +72,7 @@ func Open(path string, options Options) (*Store, error) {
 		options.Recovered = func(string) {}
 	}
 	s := &Store{
-		log: options.Log, recovered: options.Recovered, file: file{path: path}, clock: clock{read: options.Clock},
+		log: options.Log, recovered: options.Recovered, file: file{path: path, log: options.Log}, clock: clock{read: options.Clock},
 		wake: make(chan struct{}, 1), stop: make(chan struct{}), stopped: make(chan error, 1),
 		retain: budget.Micros(budget.DefaultRetain.Microseconds()),
 		memory: newMemory(), next: newBatch(), eager: eagerCommits,
@@ -99,6 +101,9 @@ func (s *Store) create() error {
 // fail takes the store down, and logs each new cause once.
 func (s *Store) fail(cause error) {
 	err := fmt.Errorf("%w: %s: %w", budget.ErrUnavailable, s.file.path, cause)
+	if errors.Is(cause, errDamaged) {
+		err = fmt.Errorf("%w; see caddy budget repair", err)
+	}
 	s.mu.Lock()
 	previous := s.down
 	if !errors.Is(previous, errClosed) {
@@ -160,22 +165,38 @@ func (s *Store) applyLimits() {
 	s.mu.Lock()
 	now := s.nowLocked()
 	clear(s.tableOf)
+	for a := range s.eachAccount {
+		a.inForce = nil
+	}
 	claimed := map[*table]bool{}
 	for _, l := range s.limits {
 		t := s.tableLocked(l, now)
 		s.setWindowLocked(t, l.Window, now)
+		t.account.follow(l)
 		claimed[t] = true
 	}
+	if s.allLost && len(s.limits) > 0 {
+		s.allLost = false
+		ints(s.settings(), rowAllLost, bit(false))
+	}
 	orphans := map[budget.TableID]int{}
+	var usedUp []budget.TableID
 	for id, t := range s.tables {
 		if keys := t.live(now); keys > 0 && !claimed[t] {
 			orphans[id] = keys
+		}
+		if claimed[t] && t.lostUntil("", now) != 0 {
+			usedUp = append(usedUp, id)
 		}
 	}
 	s.nudgeLocked()
 	s.mu.Unlock()
 	for id, keys := range orphans {
 		budget.WarnOrphan(s.log(), id, keys)
+	}
+	for _, id := range usedUp {
+		s.log().Warn("a repair may have lost some of this limit's use, so it is used up until its window ends; caddy budget reset frees it sooner",
+			zap.String("budget", id.Budget), zap.String("limit", id.Limit))
 	}
 }
 
@@ -186,7 +207,7 @@ func (s *Store) Close() (err error) {
 	s.closing.Do(func() {
 		s.mu.Lock()
 		s.down = errClosed
-		for _, l := range s.leases {
+		for _, l := range s.leads {
 			l.revoke()
 		}
 		s.mu.Unlock()

@@ -14,50 +14,35 @@ type table struct {
 	signature string         // of the window that the slots are dated by
 	account   *account
 	counters  map[string]*counter
+	// amounts holds what SetAmount has put in force.
+	amounts map[string]budget.Amount
 	// liveUntil counts counters by the expiry of their last slot, so that the
 	// live ones can be counted without visiting them.
 	liveUntil map[budget.Micros]int
-	dirty     []*counter
-	touched   *bool // the store's dirty flag
-	sweptAt   budget.Micros
-	lastBorn  budget.Micros
+	refusals  budget.RecentRefusals // of a limit that is not shared
+	loss      *loss
+	index     *keyIndex
+
+	// While the limit is concurrent it counts in the table inFlight, which has
+	// concurrent set, shares amounts with this one, and is never written.
+	inFlight   *table
+	concurrent bool
+
+	dirty       []*counter
+	listedDirty bool // in memory.dirtyTables
+	sweptAt     budget.Micros
+	lastBorn    budget.Micros
 }
 
-// counter is kept to 64 bytes, because there may be millions.
-type counter struct {
-	key      string
-	slots    []budget.Slot
-	revealed *string
-	lease    *lease
-	// hits counts charges within one second, to tell when a lease is due.
-	second uint16
-	hits   uint8
-	dirty  bool
+func newTable(id budget.TableID, a *account, amounts map[string]budget.Amount) *table {
+	return &table{id: id, account: a, amounts: amounts, counters: map[string]*counter{}, liveUntil: map[budget.Micros]int{}}
 }
 
-// until returns the wall time at which the counter is back at zero.
-func (c *counter) until() (until budget.Micros) {
-	for i := range c.slots {
-		if c.slots[i].Used != 0 {
-			until = max(until, c.slots[i].Expires)
+func (t *table) all(yield func(*counter) bool) {
+	for _, c := range t.counters {
+		if !yield(c) {
+			return
 		}
-	}
-	return until
-}
-
-func (c *counter) plain() string {
-	if c.revealed == nil {
-		return ""
-	}
-	return *c.revealed
-}
-
-// reveal keeps plain beside the key, or forgets it if it is empty.
-func (c *counter) reveal(plain string) {
-	if plain == "" {
-		c.revealed = nil
-	} else if plain != c.plain() {
-		c.revealed = new(plain)
 	}
 }
 
@@ -70,65 +55,42 @@ func (t *table) live(now budget.Instant) (keys int) {
 	return keys
 }
 
-// judge fills in the charge's standing, and returns its counter if there is one.
-func (t *table) judge(charge *budget.Charge, now budget.Instant) *counter {
-	if charge.Limit.Window.Period() == budget.PerRequest {
-		charge.Judge(nil, charge.Limit.Window, now)
-		return nil
-	}
-	c := t.counters[charge.Key]
-	if !charge.Listed && t.full(charge.Limit.MaxKeys, now) && (c == nil || c.until() <= now.Wall) {
-		charge.Key, charge.Revealed = budget.OverflowKey, ""
-		c = t.counters[charge.Key]
-	}
-	var slots []budget.Slot
-	if c != nil {
-		slots = c.slots
-	}
-	charge.Judge(slots, t.windowFor(charge.Limit), now)
-	return c
-}
-
 // windowFor returns the window that dates a charge to l, which has counters.
 func (t *table) windowFor(l *budget.Limit) *budget.Window {
-	if t.window.Period() == budget.PerRequest {
+	if !t.window.HasCounters() {
 		return l.Window
 	}
 	return t.window
-}
-
-func (t *table) full(maxKeys int, now budget.Instant) bool {
-	if maxKeys == 0 || len(t.counters) < maxKeys {
-		return false
-	}
-	keys := t.live(now)
-	if overflow := t.counters[budget.OverflowKey]; overflow != nil && overflow.until() > now.Wall {
-		keys--
-	}
-	return keys >= maxKeys
 }
 
 func (t *table) counter(key string) *counter {
 	c := t.counters[key]
 	if c == nil {
 		c = &counter{key: key}
-		t.counters[key] = c
+		if t.counters[key] = c; t.index != nil {
+			t.index.added = append(t.index.added, c)
+		}
 	}
 	return c
 }
 
-// forget deletes a counter that has no slots.
-func (t *table) forget(c *counter) {
-	if t.counters[c.key] == c {
+func (t *table) forgetIfEmpty(c *counter) {
+	if len(c.slots) == 0 && t.counters[c.key] == c {
 		delete(t.counters, c.key)
 	}
 }
 
+// touch makes the next commit write c.
 func (t *table) touch(c *counter) {
-	*t.touched = true
-	if !c.dirty {
-		c.dirty = true
-		t.dirty = append(t.dirty, c)
+	if !c.dirty && !t.concurrent {
+		c.dirty, t.dirty = true, append(t.dirty, c)
+		t.listDirty()
+	}
+}
+
+func (t *table) listDirty() {
+	if m := t.account.book.memory; !t.listedDirty {
+		t.listedDirty, m.dirty, m.dirtyTables = true, true, append(m.dirtyTables, t)
 	}
 }
 
@@ -168,18 +130,25 @@ func (t *table) slotFor(c *counter, window *budget.Window, expires budget.Micros
 }
 
 func (t *table) newSlot(window *budget.Window, expires budget.Micros, now budget.Instant) budget.Slot {
-	t.lastBorn = max(t.lastBorn+1, now.Running)
-	return budget.Slot{Born: t.lastBorn, Expires: expires, Fades: now.Running + window.Life(now.Wall)}
+	return budget.Slot{Born: t.nextBorn(now), Expires: expires, Fades: now.Running + window.Life(now.Wall)}
 }
 
-// find returns the slot that was born at the given time, or nil.
-func (c *counter) find(born budget.Micros) *budget.Slot {
-	for i := len(c.slots) - 1; i >= 0; i-- {
-		if c.slots[i].Born == born {
-			return &c.slots[i]
+func (t *table) nextBorn(now budget.Instant) budget.Micros {
+	t.lastBorn = max(t.lastBorn+1, now.Running)
+	return t.lastBorn
+}
+
+// grant adds room to c. Grants that end together share a slot, so a balance that
+// is topped up for years stays small.
+func (t *table) grant(c *counter, window *budget.Window, room budget.Amount, now budget.Instant) {
+	expires := window.GrantExpires(now.Wall)
+	for i := range c.slots {
+		if slot := &c.slots[i]; slot.Used < 0 && slot.Expires == expires && slot.Ends(now) == expires {
+			slot.Used = -room.Plus(-slot.Used)
+			return
 		}
 	}
-	return nil
+	t.add(c, t.newSlot(window, expires, now), -room, now)
 }
 
 // add puts use into the slot of c that is like the given one, which it creates
@@ -236,8 +205,6 @@ func (t *table) carryOver(to carry) {
 			to.apply(&c.slots[i])
 		}
 		t.recount(c, before)
-		if c.lease != nil {
-			c.lease.revoke()
-		}
+		c.lead.revoke()
 	}
 }

@@ -2,6 +2,7 @@ package boltstore
 
 import (
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
@@ -43,6 +44,9 @@ func (s *Store) tidyOnce() {
 		if now.Running-t.sweptAt >= t.sweepEvery(now) {
 			s.sweepLocked(t, now)
 		}
+		if t.index != nil && now.Running-t.index.usedAt > indexIdle {
+			t.index = nil
+		}
 		rows += len(t.counters)
 	}
 	if now.Running-s.historySweptAt >= min(heartbeat, s.retain) {
@@ -51,10 +55,17 @@ func (s *Store) tidyOnce() {
 			maps.DeleteFunc(a.hours, func(start budget.Micros, h *hour) bool {
 				return outlived(budget.Instant{Wall: start + 3600*budget.Second, Running: h.touched}, s.retain, now)
 			})
+			s.closeDaysLocked(a, now)
+		}
+		for _, b := range s.books {
+			maps.DeleteFunc(b.memos, func(_ string, m memo) bool { return m.fades <= now.Running })
 		}
 	}
 	for a := range s.eachAccount {
 		rows += len(a.hours)
+		for _, d := range a.days {
+			rows += len(d.Rows)
+		}
 	}
 	// A daily compaction also rids the file of keys that have expired.
 	if s.logBytes > spareLog+max(3*rows*rowBytes, 2*s.compactedBytes) || now.Running-s.compactedAt > 86400*budget.Second {
@@ -80,10 +91,10 @@ func (t *table) sweepEvery(now budget.Instant) budget.Micros {
 // will have faded when it is read too.
 func (s *Store) sweepLocked(t *table, now budget.Instant) {
 	t.sweptAt = now.Running
-	for c := range s.strollLocked(t) {
+	for c := range s.scanLocked(t.all) {
 		t.drop(c, func(slot budget.Slot) bool { return slot.Fades <= now.Running })
-		if len(c.slots) == 0 && c.lease == nil && !c.dirty {
-			t.forget(c)
+		if c.lead == nil && !c.dirty {
+			t.forgetIfEmpty(c)
 		}
 	}
 }
@@ -98,8 +109,9 @@ func (s *Store) compactLocked(now budget.Instant) {
 			a.touchHour(h)
 		}
 	}
+	s.encodeSettings(s.settings())
 	for res := s.newest; res != nil; res = res.older {
-		res.fresh = false
+		res.upToDate = false
 	}
 	commit := func() bool {
 		if s.down != nil {
@@ -115,6 +127,16 @@ func (s *Store) compactLocked(now budget.Instant) {
 		for _, c := range t.counters {
 			t.touch(c)
 			if written++; written%compactStride == 0 && !commit() {
+				return
+			}
+		}
+	}
+	for a := range s.eachAccount {
+		for _, d := range slices.Clone(a.days) {
+			for row := range d.Rows {
+				d.touch(row)
+			}
+			if len(d.Rows) >= compactStride/4 && !commit() {
 				return
 			}
 		}
