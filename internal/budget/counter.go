@@ -10,10 +10,7 @@ type StoredCounter struct {
 	Key, Revealed string
 	Slots         []Slot
 	// Set is the amount from Store.SetAmount, or nil.
-	Set *Amount
-	// Matched is the Amount of the key's last charge if that was Listed by the
-	// config, or nil. A pattern cannot be matched against a hashed key later.
-	Matched *Amount
+	Set     *Amount
 	Refused Refused
 	// LostUntil, if not 0, makes the counter used up until that wall time,
 	// because a repair may have lost some of its use.
@@ -28,12 +25,7 @@ func (s *StoredCounter) Live(now Instant) bool {
 // Counter returns how the counter stands in l, whose Limit.Amounts are given.
 // It is refusing if it refused lately, and would refuse the same request now.
 func (s *StoredCounter) Counter(l *Limit, amounts map[string]Amount, now Instant) Counter {
-	c := Charge{Limit: l, Amount: l.Amount}
-	if amount, listed := amounts[s.Key]; listed {
-		c.Amount = amount
-	} else if s.Matched != nil {
-		c.Amount = *s.Matched
-	}
+	c := Charge{Limit: l, Amount: l.AmountOf(amounts, s.Key, s.Revealed)}
 	if s.Set != nil {
 		c.SetAmount(*s.Set)
 	}
@@ -64,6 +56,7 @@ func (c *Charge) MayShare() bool { return !c.Listed && c.Key != OverflowKey && !
 const Inherited = 2
 
 // Inherit returns the use that a new counter takes over from the slots of OverflowKey.
+// A concurrent limit must not use it, since nothing would free the copy.
 func Inherit(overflow []Slot, now Instant) (slots []Slot) {
 	for _, slot := range overflow {
 		if slot.Used > 0 && slot.Counts(now) {

@@ -49,7 +49,7 @@ func (p *Page) Add(stored *StoredCounter, now Instant) {
 	if !q.MostUsed && (q.After != "" && key <= q.After || full && key > best.counters[0].Key) {
 		return
 	}
-	if !q.Refusing && !stored.Live(now) || !strings.Contains(key, q.Containing) && !strings.Contains(stored.Revealed, q.Containing) {
+	if !q.Refusing && !stored.Live(now) || !strings.Contains(key, q.Containing) && !strings.Contains(RevealedText(stored.Revealed), q.Containing) {
 		return
 	}
 	c := stored.Counter(q.Limit, q.Amounts, now)

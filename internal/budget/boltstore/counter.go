@@ -8,49 +8,30 @@ import (
 
 // counter is kept to 64 bytes, because there may be millions.
 type counter struct {
-	key   string
-	slots []budget.Slot
-	label *label
-	lead  *lead
+	key      string
+	slots    []budget.Slot
+	revealed *string
+	lead     *lead
 	// hits counts charges within one second, to tell when a lead is due.
 	second uint16
 	hits   uint8
 	dirty  bool
 }
 
-// label is what only some counters have to show the operator.
-type label struct {
-	revealed string
-	// amount is budget.StoredCounter.Matched, if matched is set.
-	amount  budget.Amount
-	matched bool
+func (c *counter) plain() string {
+	if c.revealed == nil {
+		return ""
+	}
+	return *c.revealed
 }
 
-func (c *counter) labelled() label {
-	if c.label == nil {
-		return label{}
+// reveal keeps plain beside the key, or forgets it if it is empty.
+func (c *counter) reveal(plain string) {
+	if plain == "" {
+		c.revealed = nil
+	} else if plain != c.plain() {
+		c.revealed = new(plain)
 	}
-	return *c.label
-}
-
-func (c *counter) relabel(l label) {
-	if l == (label{}) {
-		c.label = nil
-	} else if l != c.labelled() {
-		c.label = new(l)
-	}
-}
-
-// describe labels the counter as a charge to it says.
-func (c *counter) describe(charge *budget.Charge) {
-	l := c.labelled()
-	l.revealed = charge.Revealed
-	if !charge.Set {
-		if l.amount, l.matched = 0, charge.Listed && c.key != budget.OverflowKey; l.matched {
-			l.amount = charge.Amount
-		}
-	}
-	c.relabel(l)
 }
 
 // allSlots returns the slots of a counter that may be nil.

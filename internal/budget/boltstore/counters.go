@@ -118,14 +118,9 @@ func (t *table) storedUnder(key string, now budget.Instant) budget.StoredCounter
 }
 
 func (t *table) stored(c *counter, now budget.Instant) budget.StoredCounter {
-	stored := budget.StoredCounter{Key: c.key, Slots: c.slots, Refused: t.account.refused, LostUntil: t.lostUntil(c.key, now)}
+	stored := budget.StoredCounter{Key: c.key, Revealed: c.plain(), Slots: c.slots, Refused: t.account.refused, LostUntil: t.lostUntil(c.key, now)}
 	if t.id.By != "" {
 		stored.Refused = t.refusals.Last(c.key)
-	}
-	if c.label != nil {
-		if stored.Revealed = c.label.revealed; c.label.matched {
-			stored.Matched = &c.label.amount
-		}
 	}
 	if amount, ok := t.amounts[c.key]; ok {
 		stored.Set = new(amount)

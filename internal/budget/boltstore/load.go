@@ -61,7 +61,7 @@ func (s *Store) recoverLocked(r *replay, now budget.Instant) (gaps int) {
 			}
 			book(budget.Entry{
 				At: r.clock.last.Wall, Action: budget.ActionGap, Budget: t.id.Budget, Outcome: budget.Uncertain, Cost: lead.Held,
-				Lines: []budget.Line{{Limit: t.id.Limit, Key: c.key, Revealed: c.labelled().revealed, Amount: lead.Held}},
+				Lines: []budget.Line{{Limit: t.id.Limit, Key: c.key, Revealed: c.plain(), Amount: lead.Held}},
 			})
 			lead.Held = 0
 			t.touch(c)

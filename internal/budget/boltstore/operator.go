@@ -46,8 +46,8 @@ func (t *table) claimForOperator(charge *budget.Charge, now budget.Instant) *cou
 	named := *charge
 	t.lookUp(&named)
 	c := t.claim(nil, &named, now)
-	if named.Revealed != "" || c.label == nil {
-		c.describe(&named)
+	if charge.Revealed != "" {
+		c.reveal(charge.Revealed)
 	}
 	t.touch(c)
 	return c

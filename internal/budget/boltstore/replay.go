@@ -59,11 +59,11 @@ func (r *replay) rows(d *budget.Decoder) error {
 
 func (r *replay) counterRow(kind int64, d *budget.Decoder) bool {
 	switch kind {
-	case rowCounters, rowCountersFormat1:
+	case rowCounters:
 		t := r.datedTable(d)
 		r.writtenIn[t] = r.number
 		for range d.Count() {
-			decodeCounter(d, t, kind)
+			decodeCounter(d, t)
 		}
 	case rowCarry:
 		r.datedTable(d).carryOver(carry{
@@ -168,14 +168,10 @@ func (a *account) loadZone(name string) {
 }
 
 // decodeCounter reads a counter, with its lead as a slot whose use is all Held.
-func decodeCounter(d *budget.Decoder, t *table, kind int64) {
+func decodeCounter(d *budget.Decoder, t *table) {
 	c := t.counter(d.Text())
 	before := c.until()
-	l := label{revealed: d.Text()}
-	if l.matched = kind != rowCountersFormat1 && d.Int() != 0; l.matched {
-		l.amount = amount(d)
-	}
-	c.relabel(l)
+	c.reveal(d.Text())
 	c.slots = c.slots[:0]
 	for left := d.Count(); left >= 0; left-- {
 		slot := budget.Slot{Used: amount(d)}

@@ -13,30 +13,29 @@ import (
 // a repair can tell what it has lost.
 const (
 	// These are in the counters record.
+	rowCounters = 2 // some counters of one table; one without slots is gone
 	rowCarry    = 3 // a carry, for the counters that came before it
-	rowCounters = 8 // some counters of one table; one without slots is gone
 
 	// These are in the history record.
 	rowHour    = 5
 	rowOpen    = 6 // a request in flight, as a journal entry
 	rowSettled = 7 // the end of a rowOpen
-	rowTotals  = 9
-	rowDay     = 10 // some rows of an open day
-	rowHole    = 11 // stands for a history record that was lost
+	rowTotals  = 8
+	rowDay     = 9  // some rows of an open day
+	rowHole    = 10 // stands for a history record that was lost
 
 	// These settings are in both records, so either can be lost.
 	rowClock   = 1 // the ledger's clock, and the journal's next number
-	rowChanged = 12
-	rowPause   = 13
-	rowAmount  = 14
-	rowMemo    = 15
-	rowLoss    = 16
-	rowFreed   = 17
-	rowAllLost = 18
+	rowChanged = 11
+	rowPause   = 12
+	rowAmount  = 13
+	rowMemo    = 14
+	rowLoss    = 15
+	rowFreed   = 16
+	rowAllLost = 17
 
-	// Only format 1 wrote these. It had one record for each segment.
-	rowCountersFormat1 = 2
-	rowAccountFormat1  = 4
+	// Only format 1 wrote this. It had one record for each segment.
+	rowAccountFormat1 = 4
 )
 
 // unknownTables starts a history record that cannot say which tables were changed.
@@ -164,12 +163,8 @@ func encodeClock(e *budget.Encoder, c clockState, nextEntry int64, changed budge
 }
 
 func encodeCounter(e *budget.Encoder, c *counter, now budget.Instant) {
-	label := c.labelled()
 	e.Text(c.key)
-	e.Text(label.revealed)
-	if e.Int(bit(label.matched)); label.matched {
-		e.Int(int64(label.amount))
-	}
+	e.Text(c.plain())
 	e.Int(int64(len(c.slots)))
 	for i := range c.slots {
 		encodeSlot(e, &c.slots[i])

@@ -53,7 +53,7 @@ func (s *Store) snapshot() (*budget.Snapshot, error) {
 		for _, c := range t.counters {
 			slots := slices.DeleteFunc(slices.Clone(c.slots), func(slot budget.Slot) bool { return slot.Used == 0 || !slot.Counts(now) })
 			if len(slots) > 0 {
-				table.Counters = append(table.Counters, budget.CounterSnapshot{Key: c.key, Revealed: c.labelled().revealed, Slots: slots})
+				table.Counters = append(table.Counters, budget.CounterSnapshot{Key: c.key, Revealed: c.plain(), Slots: slots})
 			}
 		}
 		if len(table.Counters)+len(table.Set) > 0 {

@@ -41,7 +41,7 @@ func (tk *ticket) parts(yield func(part) bool) {
 func (tk *ticket) put(charge *budget.Charge, cost budget.Amount, now budget.Instant) {
 	t, window := tk.table, tk.table.windowFor(charge.Limit)
 	c := t.claim(tk.counter, charge, now)
-	c.describe(charge)
+	c.reveal(charge.Revealed)
 	t.touch(c)
 	expires := window.Span(now.Wall).Expires
 	if tk.counter = c; charge.Member != 0 {
@@ -80,7 +80,7 @@ func (tk *ticket) release(back budget.Amount) (returned budget.Amount) {
 // book adds settled use to the charge's counter, in the window of the ticket's slot.
 func (tk *ticket) book(charge *budget.Charge, used budget.Amount, now budget.Instant) {
 	tk.counter = tk.table.claim(nil, charge, now)
-	tk.counter.describe(charge)
+	tk.counter.reveal(charge.Revealed)
 	like := tk.slot
 	for _, slot := range tk.counter.slots {
 		if slot.Expires == like.Expires && slot.Fades >= like.Fades && slot.Used > 0 && slot.Member == 0 {

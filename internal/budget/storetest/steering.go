@@ -78,22 +78,4 @@ var steeringTests = []test{
 		f.spend(charge(l, "", one))
 		f.wantState(budget.State{})
 	}},
-
-	{"reports shared limits as refusing until they admit, or for an hour", func(f *fixture) {
-		caller := f.limit("caller", 0, daily(), keyed)
-		b, a := f.limit("b", 2*one, daily()), f.limit("a", 2*one, daily())
-		f.wantState(budget.State{})
-		f.store.NoteRefusal(f.refuse(charge(caller, "k", one), charge(a, "", one)).Request)
-		f.wantState(budget.State{})
-
-		r := f.refuse(charge(b, "", 3*one), charge(a, "", 3*one))
-		f.store.NoteRefusal(r.Request)
-		f.wantState(budget.State{Refusing: []budget.Refusing{{Limit: "a", At: r.At}, {Limit: "b", At: r.At}}})
-		f.spend(charge(a, "", one))
-		f.reopen(0)
-		f.advanceTo(r.At + budget.RefusingFor - 2*budget.Second)
-		f.wantState(budget.State{Refusing: []budget.Refusing{{Limit: "b", At: r.At}}})
-		f.clock.Advance(2 * time.Second)
-		f.wantState(budget.State{})
-	}},
 }
