@@ -97,16 +97,17 @@ func (n *Notifier) sender(w *Webhook) *sender {
 	return n.senders[w.id]
 }
 
-// collectAnswers reports whether the record has something to learn from the webhooks.
+// collectAnswers reports whether any post has ended.
 func (n *Notifier) collectAnswers(c *Config, now time.Time) (news bool) {
 	for _, s := range n.senders {
 		select {
 		case a := <-s.posting:
 			if s.posting = nil; s.fromRecord {
-				s.unrecorded, news = a, true
+				s.unrecorded = a
 			} else {
 				s.direct.note(a, now)
 			}
+			news = true
 			if a.err != nil {
 				c.Log.Warn("a notification was not delivered, and will be tried again", zap.Int("webhook", s.webhook.number), zap.Error(a.err))
 			}

@@ -269,7 +269,7 @@ func (u *update) nextDue(undecided bool) time.Time {
 		due = u.now.Add(recheckEvery)
 	}
 	for _, w := range u.config.Webhooks {
-		if q := u.Queues[w.id]; q != nil && q.NotBefore.Before(due) {
+		if q := u.Queues[w.id]; q != nil && q.NotBefore.After(u.now) && q.NotBefore.Before(due) {
 			due = q.NotBefore
 		}
 	}
