@@ -23,11 +23,19 @@ const fleetPassword = "s3cret/@:?#%41+{env.HOME}&="
 
 // fleetFromDocs starts the server of the docs, and returns their config for it.
 func fleetFromDocs(t *testing.T, c *harness.Caddy, upstream string) (*valkeytest.Server, *strings.Replacer) {
-	config := strings.Replace(harness.BlockUnder(t, fleetDoc, "conf", "Set-up"), "change-me", fleetPassword, 1)
-	server := valkeytest.Start(t, config)
+	config := strings.Replace(harness.BlockUnder(t, fleetDoc, "conf", "Set-up"), "gateway-password", fleetPassword, 1)
+	server := valkeytest.New(t, valkeytest.Redis, config)
+	server.User, server.Password = "admin", "admin-password"
+	server.Start()
 	c.Env = append(c.Env, "VALKEY_PASSWORD="+fleetPassword)
 	return server, strings.NewReplacer("10.0.0.5:6379", server.Addr, "\n:8080 {", "\n"+c.URL+" {\nbind 127.0.0.1", "127.0.0.1:8000", upstream,
-		"/var/lib/caddy/budget.db", c.LedgerPath())
+		shippedLedger(t), c.LedgerPath())
+}
+
+// shippedLedger returns where the systemd unit keeps the ledger.
+func shippedLedger(t *testing.T) string {
+	home := regexp.MustCompile(`XDG_DATA_HOME=(\S+)`).FindStringSubmatch(harness.ReadFile(t, "deploy/caddy-budget.service"))
+	return home[1] + "/caddy/budget/ledger.db"
 }
 
 func TestTheFleetSetUpInTheDocsRunsAndShowsItsPasswordNowhere(t *testing.T) {
@@ -135,11 +143,48 @@ func TestMovingOverFromAFileAsTheDocsSayRefillsNothing(t *testing.T) {
 	wantRoom(t, 0, getting(c, "/"))
 }
 
+func TestAFileThatWasUsedAgainIsImportedAgain(t *testing.T) {
+	t.Parallel()
+	const site = "budget api {\nceiling 40\n}\nrespond ok"
+	c := harness.Start(t, harness.Site(site))
+	importing := harness.Site(site, fleetStore(valkeytest.Start(t).URL()+"?import="+c.LedgerPath()))
+	for imports, next := range []string{importing, harness.Site(site), importing} {
+		repeat(t, 10, 200, func(int) harness.Response { return c.Get("/") })
+		c.Stop()
+		c.Configure(next)
+		c.Start()
+		harness.Eventually(t, "the import", func() bool { return len(c.Logs("import can be taken out")) > imports/2 })
+	}
+	wantRoom(t, 10, getting(c, "/"))
+}
+
+func TestAReplicaAndASentinelWorkWithTheUsersInTheDocs(t *testing.T) {
+	t.Parallel()
+	c := harness.New(t)
+	primary, _ := fleetFromDocs(t, c, "")
+	replica, _ := fleetFromDocs(t, c, "")
+	host, port, _ := net.SplitHostPort(primary.Addr)
+	replica.Do("REPLICAOF", host, port)
+	servers := valkeytest.Watch(primary, replica, harness.BlockUnder(t, fleetDoc, "conf", "Replicas and Sentinel"))
+	c.Configure(harness.Site("budget api {\nceiling 5\n}\nrespond ok", fleetStore(strings.Replace(servers.URL(), "//", "//gateway:{env.VALKEY_PASSWORD}@", 1))))
+	c.Start()
+	fleetAwait(t, c)
+	repeat(t, 3, 200, func(int) harness.Response { return c.Get("/") })
+	servers.CatchUp()
+	primary.Kill()
+	replica.Await("role:master", "INFO", "replication")
+	fleetAwait(t, c)
+	wantRoom(t, 2, getting(c, "/"))
+}
+
 func TestABackupOfTheServerRestoresAsTheDocsSay(t *testing.T) {
 	t.Parallel()
 	harness.Program(t, "redis-cli")
-	server := valkeytest.Start(t)
-	c := fleetStart(t, 1, harness.Site("budget api {\nceiling 5\n}\nrespond ok", fleetStore(server.URL())))[0]
+	c := harness.New(t, "REDISCLI_AUTH=admin-password")
+	server, _ := fleetFromDocs(t, c, "")
+	c.Configure(harness.Site("budget api {\nceiling 5\n}\nrespond ok", fleetStore("redis://gateway:{env.VALKEY_PASSWORD}@"+server.Addr)))
+	c.Start()
+	fleetAwait(t, c)
 	repeat(t, 3, 200, func(int) harness.Response { return c.Get("/") })
 	_, port, _ := net.SplitHostPort(server.Addr)
 	run := func(n int) {

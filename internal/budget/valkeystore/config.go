@@ -107,7 +107,7 @@ func (c *Config) apply(query url.Values) (err error) {
 		return errors.New("sentinel_username and sentinel_password have no effect without master_set")
 	}
 
-	// A lane has one call under way, and repeats it itself.
+	// A lane has one message under way, and repeats it itself.
 	o.DisableRetry, o.DisableCache, o.PipelineMultiplex = true, true, -1
 	o.Dialer.Timeout, o.ConnWriteTimeout = budget.Patience, attemptTimeout
 	o.ClusterOption.ShardsRefreshInterval = 5 * time.Second

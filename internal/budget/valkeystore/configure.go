@@ -6,8 +6,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/valkey-io/valkey-go"
-
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
@@ -28,15 +26,14 @@ const configureWait = 250 * time.Millisecond
 // Configure implements budget.Store. What takes long, such as carrying very
 // many counters into another window, goes on in the background.
 func (s *Store) Configure(limits []*budget.Limit, retain time.Duration) {
-	for _, l := range *s.lanes.Load() {
-		l.mu.Lock()
-		clear(l.claimed)
-		l.mu.Unlock()
-	}
+	byLane := map[*lane][]*budget.Limit{}
 	for _, limit := range limits {
-		if l, err := s.lane(limit.Budget); err == nil && counted(limit) {
-			l.tableOf(limit).window.Store(windowOf(limit.Window))
+		if l, err := s.lane(limit.Budget); err == nil {
+			byLane[l] = append(byLane[l], limit)
 		}
+	}
+	for _, l := range *s.lanes.Load() {
+		l.configure(byLane[l])
 	}
 	wanted := &settings{limits: limits, retain: budget.Micros(retain.Microseconds()), tried: make(chan struct{})}
 	s.settings.Store(wanted)
@@ -47,6 +44,18 @@ func (s *Store) Configure(limits []*budget.Limit, retain time.Duration) {
 	select {
 	case <-wanted.tried:
 	case <-time.After(s.options.configureWait):
+	}
+}
+
+func (l *lane) configure(limits []*budget.Limit) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.configured = limits
+	clear(l.claimed)
+	for _, limit := range limits {
+		if counted(limit) {
+			l.tableOfLocked(limit).window.Store(windowOf(limit.Window))
+		}
 	}
 }
 
@@ -74,7 +83,8 @@ func (s *Store) keepConfigured() {
 	}
 }
 
-// apply carries use into windows that have changed, and warns of orphans.
+// apply carries use into windows that have changed, completes an upgrade from
+// format 1, and warns of counters that no limit claims.
 func (s *Store) apply(ctx context.Context, limits []*budget.Limit) error {
 	if err := s.importSnapshot(); err != nil {
 		return err
@@ -83,49 +93,72 @@ func (s *Store) apply(ctx context.Context, limits []*budget.Limit) error {
 	if err != nil {
 		return err
 	}
-	orphans := map[budget.TableID]int{}
-	for _, l := range lanes {
-		clock, state, err := l.readState(ctx)
-		if err == nil {
-			err = s.register(ctx, l.name)
-		}
-		if err != nil {
-			return err
-		}
-		for field, window := range state {
-			id, ok := parseTableField(l.name, field)
-			if !ok {
-				continue
-			}
-			t := l.table(id)
-			switch i := slices.IndexFunc(limits, func(limit *budget.Limit) bool { return limit.Table() == id }); {
-			case i < 0:
-				orphans[id], err = s.liveKeys(ctx, t, clock.Wall)
-			case counted(limits[i]) && window != strconv.Itoa(t.window.Load().sum):
-				err = l.carry(ctx, t, clock.Instant)
-			}
-			if err != nil {
-				return err
-			}
-		}
+	orphans := make([]map[budget.TableID]int, len(lanes))
+	if err := concurrently(lanes, func(i int, l *lane) (err error) {
+		orphans[i], err = l.apply(ctx, limits)
+		return err
+	}); err != nil {
+		return err
 	}
-	for id, keys := range orphans {
-		if keys > 0 {
-			budget.WarnOrphan(s.log(), id, keys)
+	for _, some := range orphans {
+		for id, keys := range some {
+			if keys > 0 {
+				budget.WarnOrphan(s.log(), id, keys)
+			}
 		}
 	}
 	return nil
 }
 
+// apply returns how many live counters each table has that no limit claims.
+func (l *lane) apply(ctx context.Context, limits []*budget.Limit) (orphans map[budget.TableID]int, _ error) {
+	clock, state, err := l.readState()
+	if err == nil {
+		err = l.store.register(ctx, l.name)
+	}
+	if err != nil {
+		return nil, err
+	}
+	orphans = map[budget.TableID]int{}
+	for _, t := range l.tablesIn(state) {
+		switch i := slices.IndexFunc(limits, func(limit *budget.Limit) bool { return limit.Budget == l.name && limit.Table() == t.id }); {
+		case i < 0:
+			orphans[t.id], err = l.store.liveKeys(ctx, t, clock.Wall)
+		case counted(limits[i]) && state[t.field] != strconv.Itoa(t.window.Load().sum):
+			err = l.carry(ctx, t, clock.Instant)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	if last := state[fieldUpgraded]; last != "" {
+		err = l.totalOldJournal(ctx, last)
+	}
+	return orphans, err
+}
+
+// tablesIn returns the tables that a budget's state lists.
+func (l *lane) tablesIn(state map[string]string) (tables []*table) {
+	for field := range state {
+		if id, ok := parseTableField(l.name, field); ok {
+			tables = append(tables, l.table(id))
+		}
+	}
+	return tables
+}
+
+var concurrentSum = windowOf(budget.ConcurrentWindow()).sum
+
 // carry moves what counts at one moment into the table's window. It may be
 // repeated, by any gateway, because it leaves the slots of that window alone.
 func (l *lane) carry(ctx context.Context, t *table, at budget.Instant) error {
 	w := t.window.Load()
-	err := l.store.scan(ctx, t, func(keysAndValues []string) error {
-		return l.do(func(c *call) {
-			for i := 0; i < len(keysAndValues); i += 2 {
-				p := c.step(stepCarry)
-				p.count(c.counter(t, keysAndValues[i], ""))
+	err := l.store.scan(ctx, t.counters, func(counters map[string]string) error {
+		return l.do(func(m *message) {
+			for key := range counters {
+				p := m.step(stepCarry)
+				p.count(m.counter(t, key, ""))
+				p.count(concurrentSum)
 				p.times(at.Wall, w.Span(at.Wall).Expires, at.Running+w.Life(at.Wall))
 			}
 		}, nil)
@@ -133,27 +166,5 @@ func (l *lane) carry(ctx context.Context, t *table, at budget.Instant) error {
 	if err != nil {
 		return err
 	}
-	return l.do(func(c *call) { c.set(t.field, strconv.Itoa(w.sum)) }, nil)
-}
-
-// scan passes every counter of t to visit, some at a time and perhaps more than once.
-func (s *Store) scan(ctx context.Context, t *table, visit func(keysAndValues []string) error) error {
-	for cursor := uint64(0); ; {
-		page, err := ask(ctx, s, func(ctx context.Context, c valkey.Client) (valkey.ScanEntry, error) {
-			return c.Do(ctx, c.B().Hscan().Key(t.keys[0]).Cursor(cursor).Count(500).Build()).AsScanEntry()
-		})
-		if err == nil {
-			err = visit(page.Elements)
-		}
-		if cursor = page.Cursor; err != nil || cursor == 0 {
-			return err
-		}
-	}
-}
-
-func (s *Store) liveKeys(ctx context.Context, t *table, wall budget.Micros) (int, error) {
-	n, err := ask(ctx, s, func(ctx context.Context, c valkey.Client) (int64, error) {
-		return c.Do(ctx, c.B().Zcount().Key(t.keys[1]).Min(formatTime(wall+1)).Max("+inf").Build()).AsInt64()
-	})
-	return int(n), err
+	return l.do(func(m *message) { m.setState(t.field, strconv.Itoa(w.sum)) }, nil)
 }

@@ -1,8 +1,9 @@
-#!lua
--- The first half of the script: its input, its clock and its counters.
+-- The first part of the script: its input, its clock and its counters. Until the
+-- second part it writes nothing. message.go writes the input and reads the reply.
 
-local STATE, LAST, OWNERS, HISTORY, SHELVES = KEYS[1], KEYS[2], KEYS[3], KEYS[4], {KEYS[5], KEYS[6]}
-local SECOND = 1e6
+local STATE, LAST, OWNERS, HISTORY, DAYS, MEMOS, MEMO_ENDS = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5], KEYS[6], KEYS[7]
+local SHELVES = {KEYS[8], KEYS[9], KEYS[10]}
+local SECOND, NEVER = 1e6, 8e15
 local call, pack, unpack_ = redis.call, struct.pack, struct.unpack
 
 -- Some servers would write a round number with an exponent.
@@ -10,6 +11,7 @@ local function integer(n) return string.format('%.0f', n) end
 
 -- bulk runs a command with any number of arguments, of which unpack takes only so many.
 local function bulk(command, key, list)
+  if #list > 0 and #list <= 1000 then return call(command, key, unpack(list)) end
   local results = {}
   for from = 1, #list, 1000 do
     local result = call(command, key, unpack(list, from, math.min(from + 999, #list)))
@@ -39,10 +41,10 @@ local function plus(low, high, addLow, addHigh)
   return low % HALF, high + math.floor(low / HALF)
 end
 
-local seq, mayCreate, givenTime, seenWall, seenRunning, least, most, keepFor = read('<dBdddddd')
+local seq, mayCreate, full, givenTime, seenWall, seenRunning, least, most, keepFor = read('<dBBdddddd')
 local function expire(key, more) call('PEXPIRE', key, integer(keepFor + (more or 0))) end
 
--- Fields of the state hash, and those that this call changes.
+-- Fields of the state hash, and those that this message changes.
 local state, changed = {}, {}
 do
   local fields = call('HGETALL', STATE)
@@ -54,14 +56,28 @@ local function set(field, value)
   if state[field] ~= value then state[field], changed[field] = value, true end
 end
 
--- The serial orders calls. The running time moves by the wall clock, but no less
+-- Format 1 kept its clock in the field "clock". Its script cannot unpack what we
+-- put there, and so fails before it has written anything.
+local upgrading = not created and not state.time
+if upgrading then
+  set('time', state.clock)
+  for field in pairs(state) do
+    if field:find('^table:') then set(field, 'mixed') end -- so that it is carried over, which indexes it
+    if field:find('^refused:') then set(field, nil) end
+  end
+  if state.entries then set('entries', state.entries .. pack('<d', 0)) end
+end
+set('clock', 'format 2')
+
+-- The serial orders messages. The running time moves by the wall clock, but no less
 -- than has certainly passed and no more than the gateway's own clock allows.
 local CLOCK = '<ddddddddd'
 local time = call('TIME')
 time = time[1] * SECOND + time[2]
 local wall = givenTime > 0 and givenTime or time
 local serial, lastWall, running, behind, setBackAt, suspectFrom, suspectTo, suspectAfter, suspectShift =
-  unpack_(CLOCK, state.clock or pack(CLOCK, 0, wall, 0, 0, 0, 0, 0, 0, 0))
+  unpack_(CLOCK, state.time or pack(CLOCK, 0, wall, 0, 0, 0, 0, 0, 0, 0))
+if upgrading then set('upgraded', integer(serial)) end
 serial = math.max(serial + 1, time)
 do
   local passed = math.max(0, math.min(wall - lastWall, most - running))
@@ -84,28 +100,31 @@ local clock = pack(CLOCK, serial, wall, running, behind, setBackAt, suspectFrom,
 -- spans repeat; for another span of the calendar, Go must be asked again.
 local tables, stale = {}, false
 for i = 1, read('<I4') do
-  local key, field, refused, window, from, to, expires, length, life = read('<I4I4c0I4c0I4ddddd')
+  local key, field, window, from, to, expires, length, life = read('<I4I4c0I4ddddd')
   if length > 0 then
     expires = expires + math.floor((wall - from) / (to - from)) * (to - from)
   elseif life > 0 and (wall < from or wall >= to) then
     stale = true
   end
   tables[i] = {
-    counters = KEYS[key], live = KEYS[key + 1], fading = KEYS[key + 2], field = field, refused = refused,
+    counters = KEYS[key], live = KEYS[key + 1], fading = KEYS[key + 2], order = KEYS[key + 3], amounts = KEYS[key + 4], field = field,
     window = window, expires = expires, fades = running + life, grantExpires = length > 0 and wall + length or expires,
     loaded = {}, loadedKeys = {},
   }
 end
 
 -- A counter is its key in plain text, and then its slots. A slot is named by the
--- expiry that it was first given, and by the serial of the call that made it.
+-- expiry that it was first given, and by the serial of the message that made it.
 local SLOT, SLOT_SIZE = '<dddddI4I4i4I4i4', 60
 
+-- extent returns when the last of a counter's own slots expires, and when the last fades.
 local function extent(c)
   local expires, fades = 0, 0
   for _, s in ipairs(c.slots) do
-    if s.expires > expires then expires = s.expires end
-    if s.fades > fades then fades = s.fades end
+    if not s.lent then
+      if s.expires > expires then expires = s.expires end
+      if s.fades > fades then fades = s.fades end
+    end
   end
   return expires, fades
 end
@@ -132,7 +151,7 @@ local function decode(c, stored)
     local s = c.slots[i]
     if s.fades <= running then
       remove(c, i)
-    elseif s.born >= suspectFrom and s.born < suspectTo and s.expires > suspectAfter and s.expires < s.fades + suspectShift then
+    elseif s.born >= suspectFrom and s.born < suspectTo and s.expires > suspectAfter and s.expires < math.min(NEVER, s.fades + suspectShift) then
       s.expires = s.fades + suspectShift
       touch(c, i)
     end
@@ -151,9 +170,9 @@ local function encode(c)
 end
 
 local function delete(t, keys)
+  if #keys == 0 then return end
   bulk('HDEL', t.counters, keys)
-  bulk('ZREM', t.live, keys)
-  bulk('ZREM', t.fading, keys)
+  for _, index in ipairs({t.live, t.fading, t.order}) do bulk('ZREM', index, keys) end
 end
 
 local function push(list, a, b)
@@ -163,27 +182,38 @@ end
 
 -- save writes the counters of a table that have changed.
 local function save(t)
-  local gone, values, live, fading = {}, {}, {}, {}
+  local gone, values, live, fading, order = {}, {}, {}, {}, {}
   for _, c in ipairs(t.loaded) do
     -- Only a charge can say that a key is no longer to be revealed.
     if c.revealed == '' and not c.claimed then c.revealed = c.storedRevealed or '' end
     c.value = encode(c)
-    if c.dirty and c.value == '' then
+    local value = c.value
+    if c.lent then
+      for i = #c.slots, 1, -1 do
+        if c.slots[i].lent then remove(c, i) end
+      end
+      value = encode(c)
+    end
+    if c.dirty and value == '' then
       gone[#gone + 1] = c.key
     elseif c.dirty then
-      push(values, c.key, c.value)
+      push(values, c.key, value)
       local expires, fades = extent(c)
       if expires ~= c.expires then push(live, integer(expires), c.key) end
       if fades ~= c.fades then push(fading, integer(fades), c.key) end
+      if c.fades == 0 then push(order, '0', c.key) end
     end
   end
   delete(t, gone)
+  if #values == 0 then return end
   bulk('HSET', t.counters, values)
-  bulk('ZADD', t.live, live)
+  if #live > 0 then bulk('ZADD', t.live, live) end
+  if #fading == 0 then return end
   bulk('ZADD', t.fading, fading)
-  if #fading > 0 then
-    local life = (call('ZRANGE', t.fading, -1, -1, 'WITHSCORES')[2] - running) / 1000
-    for _, key in ipairs({t.counters, t.live, t.fading}) do expire(key, life) end
+  bulk('ZADD', t.order, order)
+  local fades = tonumber(call('ZRANGE', t.fading, -1, -1, 'WITHSCORES')[2])
+  for _, key in ipairs({t.counters, t.live, t.fading, t.order}) do
+    if fades >= NEVER then call('PERSIST', key) else expire(key, (fades - running) / 1000) end
   end
 end
 
@@ -199,6 +229,9 @@ for _, t in ipairs(tables) do
   for i, stored in ipairs(bulk('HMGET', t.counters, t.loadedKeys)) do
     if stored then decode(t.loaded[i], stored) end
   end
+  if state['set:' .. t.field] then
+    for i, amount in ipairs(bulk('HMGET', t.amounts, t.loadedKeys)) do t.loaded[i].set = amount end
+  end
 end
 
 -- net returns the use that counts, less the grants.
@@ -210,28 +243,6 @@ local function net(c)
     end
   end
   return c.low, c.high
-end
-
-local function isLive(c) return c.claimed or extent(c) > wall end
-
--- counterFor returns c, or the overflow counter if there is no place for c.
-local function counterFor(c, maxKeys)
-  local t = c.table
-  if maxKeys == 0 or isLive(c) then return c end
-  if not t.keys then
-    t.keys = call('ZCOUNT', t.live, wall + 1, '+inf')
-    for _, other in ipairs(t.loaded) do
-      if other.expires > wall then t.keys = t.keys - 1 end
-      if other ~= t.overflow and isLive(other) then t.keys = t.keys + 1 end
-    end
-  end
-  return t.keys < maxKeys and c or t.overflow
-end
-
-local function claim(c)
-  local t = c.table
-  if t.keys and c ~= t.overflow and not isLive(c) then t.keys = t.keys + 1 end
-  c.claimed = true
 end
 
 -- find returns the slot that took the charges with that name at that serial.
@@ -263,4 +274,46 @@ local function book(c, like, low, high)
   s.low, s.high = plus(s.low, s.high, low, high)
   touch(c, i)
   return s
+end
+
+local function isLive(c) return c.claimed or extent(c) > wall end
+
+-- lend gives a new counter the use of the overflow counter, as budget.Inherit does.
+-- The reply shows those slots, but they are saved only if the counter is claimed.
+local INHERITED = 2
+local function lend(c)
+  if c.lent then return end
+  for _, s in ipairs(c.table.overflow.slots) do
+    if wall < s.expires and s.high >= 0 then
+      local like = {expires = s.expires, fades = s.fades, window = s.window}
+      append(c, like, s.member == 0 and INHERITED or s.member, s.low, s.high).lent, c.lent = true, true
+    end
+  end
+end
+
+-- counterFor returns the counter of a charge, or the overflow counter if there is no place for that.
+local function counterFor(charge)
+  local c, t = charge.counter, charge.table
+  if charge.maxKeys == 0 or c.set or isLive(c) then return c end
+  if not t.keys then
+    t.keys = call('ZCOUNT', t.live, integer(wall + 1), '+inf')
+    for _, other in ipairs(t.loaded) do
+      if other.expires > wall then t.keys = t.keys - 1 end
+      if other ~= t.overflow and isLive(other) then t.keys = t.keys + 1 end
+    end
+  end
+  if t.keys >= charge.maxKeys then return t.overflow end
+  if charge.inherits then lend(c) end
+  return c
+end
+
+-- claim makes a counter live, because a charge is about to be booked in it.
+local function claim(c)
+  if c.claimed then return end
+  local t = c.table
+  if t.keys and c ~= t.overflow and not isLive(c) then t.keys = t.keys + 1 end
+  if c.lent then
+    for _, s in ipairs(c.slots) do s.lent = nil end
+  end
+  c.claimed, c.lent = true, nil
 end

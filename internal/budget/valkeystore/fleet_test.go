@@ -129,7 +129,7 @@ func TestGatewaysWhoseClocksDifferAgreeOnTheWindow(t *testing.T) {
 // callsOf returns how many calls the gateway has made for the budget.
 func callsOf(g gateway) (calls int64) {
 	l, _ := g.lane("api")
-	must(g.t, l.do(func(*call) { calls = l.seq }, nil))
+	must(g.t, l.do(func(*message) { calls = l.seq }, nil))
 	return calls
 }
 
@@ -194,12 +194,12 @@ func TestAFloodIsRefusedLocallyAndRoomFromElsewhereIsNoticedWithinASecond(t *tes
 
 	other.mustSpend(charge(ceiling, "", one))
 	reservation, r := other.admit(charge(ceiling, "", one))
-	flood("room held in flight", oneKey, 4+doubtsPerSecond)
+	flood("room held in flight", oneKey, 4+rechecksPerSecond)
 	must(t, settle(t, reservation, r, budget.Refunded))
 	noticed("a refund")
 
 	flood("one key", oneKey, 4)
-	flood("a new key each time", func(i int) string { return fmt.Sprint(i) }, 4+doubtsPerSecond)
+	flood("a new key each time", func(i int) string { return fmt.Sprint(i) }, 4+rechecksPerSecond)
 	if _, err := other.Grant(t.Context(), new(charge(ceiling, "", 2*one)), ""); err != nil {
 		t.Fatal(err)
 	}
@@ -255,7 +255,7 @@ func TestAnOutageLongerThanTheLeaseVoidsNoRefund(t *testing.T) {
 	time.Sleep(2 * time.Second) // for the idle one to see that request
 	server.Kill()
 	relay.cut.Store(true)
-	time.Sleep((leaseBeats + 1) * time.Second)
+	time.Sleep((silentBeats + 1) * time.Second)
 	server.Start()
 	time.Sleep(2 * time.Second) // the idle one is back first
 	relay.cut.Store(false)
@@ -364,7 +364,7 @@ func TestWhatIsPastTheRetentionIsDeletedFromTheServer(t *testing.T) {
 	u := upkeep{lane: lane}
 	wantKept := func(when string, want int64) {
 		must(t, u.tidy(t.Context()))
-		if chunks, history := server.Do("XLEN", lane.keys.shelves[shelfMain]), server.Do("EXISTS", lane.keys.history); chunks != want || history != want {
+		if chunks, history := server.Do("XLEN", lane.keys.shelves[budget.ShelfCharges]), server.Do("EXISTS", lane.keys.history); chunks != want || history != want {
 			t.Errorf("%s: %d chunks of journal and %d histories, want %d of each", when, chunks, history, want)
 		}
 	}

@@ -13,9 +13,6 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
-// fieldImported, in a budget's state, ends in the id of a ledger whose use it has taken over.
-const fieldImported = "imported:"
-
 var errImporting = fmt.Errorf("%w: it is taking over the use in an earlier ledger", budget.ErrUnavailable)
 
 // readImport reads the ledger to import, once. Until then no ledger is made on
@@ -45,15 +42,18 @@ func (s *Store) importSnapshot() error {
 	for _, t := range snapshot.Tables {
 		names = append(names, t.ID.Budget)
 	}
+	for _, memo := range snapshot.Memos {
+		names = append(names, memo.Budget)
+	}
 	slices.Sort(names)
-	for _, name := range slices.Compact(names) {
+	if err := concurrently(slices.Compact(names), func(_ int, name string) error {
 		l, err := s.lane(name)
-		if err == nil {
-			err = l.importSnapshot(snapshot)
-		}
 		if err != nil {
 			return err
 		}
+		return l.importSnapshot(snapshot)
+	}); err != nil {
+		return err
 	}
 	s.imported.Store(true)
 	s.snapshot.Store(nil)
@@ -61,50 +61,73 @@ func (s *Store) importSnapshot() error {
 	return nil
 }
 
+// importSnapshot imports one budget, unless the file has not changed since it last was.
 func (l *lane) importSnapshot(snapshot *budget.Snapshot) error {
 	s, id := l.store, sha256.Sum256(snapshot.Secret)
-	done := fieldImported + hex.EncodeToString(id[:8])
-	clock, state, err := l.readState(s.ctx)
-	if err != nil || state[done] != "" {
+	ledger, field, changed := *s.ledger.Load(), fieldImported+hex.EncodeToString(id[:8]), formatTime(snapshot.Changed)
+	clock, state, err := l.readState()
+	// Format 1 noted only that a file was imported, which is how most ledgers began.
+	if err != nil || state[field] == changed || state[field] == "1" && snapshot.Changed <= parseTime(ledger[fieldCreated]) {
 		return err
 	}
-	sameSecret := (*s.ledger.Load())[fieldSecret] == string(snapshot.Secret)
+	var steps []func(*message)
 	for _, table := range snapshot.Tables {
 		if table.ID.Budget != l.name {
 			continue
 		}
-		if !sameSecret && slices.ContainsFunc(strings.Fields(table.ID.By), func(d string) bool { return budget.Dimension(d).Hashed() }) {
+		hashed := slices.ContainsFunc(strings.Fields(table.ID.By), func(d string) bool { return budget.Dimension(d).Hashed() })
+		if hashed && ledger[fieldSecret] != string(snapshot.Secret) {
 			s.log().Warn("the server hashes keys with another secret than the imported ledger, so the use of one limit is left behind",
 				zap.String("budget", l.name), zap.String("limit", table.ID.Limit), zap.Int("keys", len(table.Counters)))
 			continue
 		}
-		for counters := range slices.Chunk(table.Counters, maxBatch) {
-			if err := l.do(func(c *call) {
-				for _, counter := range counters {
-					c.adopt(&table, &counter, binary.LittleEndian.Uint32(id[:]), snapshot.Now)
-				}
-			}, nil); err != nil {
-				return err
-			}
+		for i := range table.Counters {
+			steps = append(steps, func(m *message) { m.adopt(&table, &table.Counters[i], binary.LittleEndian.Uint32(id[:]), snapshot.Now) })
+		}
+		for key, amount := range table.Set {
+			steps = append(steps, func(m *message) { m.setAmount(l.table(table.ID), key, &amount) })
 		}
 	}
-	return l.do(func(c *call) {
-		if c.set(done, "1"); slices.Contains(snapshot.Paused, l.name) {
-			c.set(fieldPaused, "1")
-			c.record(budget.PauseEntry(clock.Wall, l.name, true))
+	for _, memo := range snapshot.Memos {
+		if memo.Budget != l.name || memo.Expires <= clock.Wall {
+			continue
 		}
-	}, nil)
+		keep := memo.Expires - clock.Wall
+		if memo.Expires == budget.Never {
+			keep = 0
+		}
+		steps = append(steps, func(m *message) { m.swapMemo(memoCaller+memo.Name, "", memo.Text, keep, func() {}) })
+	}
+	steps = append(steps, func(m *message) {
+		if m.setState(field, changed); slices.Contains(snapshot.Paused, l.name) {
+			m.setPaused(clock.Wall, true)
+		}
+	})
+	for some := range slices.Chunk(steps, maxGroup) {
+		if err := l.do(func(m *message) {
+			for _, step := range some {
+				step(m)
+			}
+		}, nil); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // adopt gives a counter the slots of another ledger, in place of any that it has from there.
-func (c *call) adopt(table *budget.TableSnapshot, counter *budget.CounterSnapshot, ledger uint32, now budget.Instant) {
-	p := c.step(stepAdopt)
-	p.count(c.counter(c.lane.table(table.ID), counter.Key, counter.Revealed))
+func (m *message) adopt(table *budget.TableSnapshot, counter *budget.CounterSnapshot, ledger uint32, now budget.Instant) {
+	p := m.step(stepAdopt)
+	p.count(m.counter(m.lane.table(table.ID), counter.Key, counter.Revealed))
 	p.number(-int64(ledger) - 1) // no charge's slot has a name below zero
 	p.count(signatureSum(table.Window))
 	p.count(len(counter.Slots))
 	for _, slot := range counter.Slots {
-		p.times(slot.Expires, slot.Fades-now.Running)
+		life := slot.Fades - now.Running
+		if slot.Expires == budget.Never {
+			life = budget.Never
+		}
+		p.times(slot.Expires, life)
 		p.number(int64(slot.Member))
 		p.amount(slot.Used)
 	}

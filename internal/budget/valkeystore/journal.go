@@ -4,12 +4,16 @@ import (
 	"cmp"
 	"context"
 	"encoding/hex"
+	"errors"
 	"fmt"
+	"io"
+	"maps"
 	"math"
 	"slices"
 	"strings"
 
 	"github.com/valkey-io/valkey-go"
+	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
@@ -18,9 +22,9 @@ import (
 // entries, and the journal is read from its end.
 type position struct {
 	pending bool
-	serial  budget.Micros // of the call that wrote the entry
+	serial  budget.Micros // of the message that wrote the entry
 	budget  string
-	number  int64 // within that call
+	number  int64 // within that message
 }
 
 func (p position) compare(q position) int {
@@ -57,20 +61,29 @@ func parseCursor(cursor string) (p position, _ error) {
 	return p, nil
 }
 
-type placedEntry struct {
-	position
-	entry budget.Entry
+type (
+	placedEntry = budget.Placed[position]
+	source      = budget.JournalSource[position]
+)
+
+func (m *message) journal(shelf budget.Shelf, c *chunk) {
+	if c.count > 0 {
+		p := m.step(stepJournal)
+		p.byte(byte(shelf + 1))
+		p.count(c.count)
+		p.text(valkey.BinaryString(c.entries))
+	}
 }
 
-// source yields the entries that match a query from one place, the last first.
-type source struct {
-	entries []placedEntry // the next is at the end
-	// more reads further entries. It is nil if there are none.
-	more func() error
+// record adds one entry to the journal.
+func (m *message) record(entry budget.Entry) {
+	var c chunk
+	c.add(m.lane, &entry)
+	m.journal(entry.Shelf(), &c)
 }
 
 // Journal implements budget.Store.
-func (s *Store) Journal(ctx context.Context, q budget.JournalQuery) (entries []budget.Entry, next string, _ error) {
+func (s *Store) Journal(ctx context.Context, q budget.JournalQuery) ([]budget.Entry, string, error) {
 	before, err := parseCursor(q.After)
 	if err != nil {
 		return nil, "", err
@@ -79,71 +92,66 @@ func (s *Store) Journal(ctx context.Context, q budget.JournalQuery) (entries []b
 	if err != nil {
 		return nil, "", err
 	}
-	var sources []*source
-	for _, l := range lanes {
-		some, err := l.journalSources(ctx, q.Since, before)
-		if err != nil {
-			return nil, "", err
-		}
-		sources = append(sources, some...)
+	sources := make([][]source, len(lanes))
+	if err := concurrently(lanes, func(i int, l *lane) (err error) {
+		sources[i], err = l.journalSources(ctx, q.Since, before)
+		return err
+	}); err != nil {
+		return nil, "", err
 	}
-	for {
-		var from *source
-		for _, src := range sources {
-			for len(src.entries) == 0 && src.more != nil {
-				if err := src.more(); err != nil {
-					return nil, "", err
-				}
-			}
-			if len(src.entries) > 0 && (from == nil || src.next().compare(from.next().position) > 0) {
-				from = src
-			}
-		}
-		switch {
-		case from == nil:
-			return entries, "", nil
-		case len(entries) >= q.Count:
-			return entries, before.cursor(), nil
-		}
-		entries, before = append(entries, from.next().entry), from.next().position
-		from.entries = from.entries[:len(from.entries)-1]
+	entries, next, err := budget.JournalPage(q, before, position.compare, slices.Concat(sources...))
+	if next == nil {
+		return entries, "", err
 	}
+	return entries, next.cursor(), nil
 }
 
-func (s *source) next() *placedEntry { return &s.entries[len(s.entries)-1] }
-
-func (s *source) sort() {
-	slices.SortFunc(s.entries, func(a, b placedEntry) int { return a.compare(b.position) })
-}
-
-// flightsScript returns the clock and the given hashes of flights, as of one moment.
-var flightsScript = valkey.NewLuaScript(`#!lua flags=no-writes
-local out = {redis.call('HGET', KEYS[1], 'clock') or ''}
-for i = 2, #KEYS do out[i] = redis.call('HGETALL', KEYS[i]) end
-return out`)
-
-// journalSources returns the budget's requests in flight and its two shelves.
-func (l *lane) journalSources(ctx context.Context, since budget.Micros, before position) ([]*source, error) {
+// journalSources returns the budget's requests in flight and its shelves. Each has
+// made its first read, so that merging many budgets does not wait for each in turn.
+func (l *lane) journalSources(ctx context.Context, since budget.Micros, before position) ([]source, error) {
 	clock, err := l.sync()
 	if err != nil {
 		return nil, err
 	}
 	since = max(since, clock.Wall-l.store.retain())
-	pending, last := new(source), before.serial
+	var pending []placedEntry
+	last := before.serial
 	if before.pending {
 		var open []reservation
 		if open, last, err = l.inFlightAnywhere(ctx); err != nil {
 			return nil, err
 		}
 		for _, res := range open {
-			if res.request.At >= since && res.position().compare(before) < 0 {
-				pending.entries = append(pending.entries, placedEntry{res.position(), res.request.Entry(budget.Settlement{Outcome: budget.Pending}, nil)})
+			if res.request.At >= since {
+				pending = append(pending, placedEntry{Position: res.position(), Entry: res.request.Entry(budget.Settlement{Outcome: budget.Pending}, nil)})
 			}
 		}
-		pending.sort()
 	}
-	return []*source{pending, l.shelf(ctx, shelfMain, since, last, before), l.shelf(ctx, shelfRefunds, since, last, before)}, nil
+	sources := make([]source, budget.Shelves, budget.Shelves+1)
+	err = concurrently(l.keys.shelves[:], func(i int, stream string) error {
+		read := l.shelf(ctx, stream, since, formatTime(last))
+		first, err := read()
+		used := false
+		sources[i] = func() ([]placedEntry, error) {
+			if used {
+				return read()
+			}
+			used = true
+			return first, err
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		return err
+	})
+	return append(sources, func() ([]placedEntry, error) { return pending, io.EOF }), err
 }
+
+// flightsScript returns the clock and the given hashes of flights, as of one moment.
+var flightsScript = valkey.NewLuaScript(`#!lua flags=no-writes
+local out = {redis.call('HGET', KEYS[1], 'time') or ''}
+for i = 2, #KEYS do out[i] = redis.call('HGETALL', KEYS[i]) end
+return out`)
 
 // inFlightAnywhere returns the open requests of all gateways, and the serial as of which they are open.
 func (l *lane) inFlightAnywhere(ctx context.Context) (open []reservation, serial budget.Micros, _ error) {
@@ -173,39 +181,90 @@ func (l *lane) inFlightAnywhere(ctx context.Context) (open []reservation, serial
 	return open, decodeClock(clock).serial, nil
 }
 
-// shelf reads a stream backwards from the chunk with the serial last.
-func (l *lane) shelf(ctx context.Context, shelf int, since, last budget.Micros, before position) *source {
-	src, end, count := new(source), formatTime(last), int64(16)
-	src.more = func() error {
+// shelf reads a stream backwards from the chunk with the id end.
+func (l *lane) shelf(ctx context.Context, stream string, since budget.Micros, end string) source {
+	count := int64(16)
+	return func() (entries []placedEntry, _ error) {
 		chunks, err := ask(ctx, l.store, func(ctx context.Context, c valkey.Client) ([]valkey.XRangeEntry, error) {
-			return c.Do(ctx, c.B().Xrevrange().Key(l.keys.shelves[shelf]).End(end).Start("-").Count(count).Build()).AsXRange()
+			return c.Do(ctx, c.B().Xrevrange().Key(stream).End(end).Start("-").Count(count).Build()).AsXRange()
 		})
 		if err != nil {
-			return err
+			return nil, err
 		}
-		if int64(len(chunks)) < count {
-			src.more = nil
-		}
+		over := int64(len(chunks)) < count
 		count = min(2*count, 256)
 		for _, chunk := range chunks {
 			if end = "(" + chunk.ID; parseTime(chunk.FieldValues["at"]) < since {
-				src.more = nil // no entry is later than its chunk
+				over = true // no entry is later than its chunk
 				break
 			}
-			serial, _, _ := strings.Cut(chunk.ID, "-")
-			d := budget.Decoder{Data: []byte(chunk.FieldValues["entries"])}
-			for len(d.Data) > 0 {
-				e := placedEntry{position{serial: parseTime(serial), budget: l.name, number: d.Int()}, d.Entry()}
-				if e.entry.At >= since && e.compare(before) < 0 {
-					src.entries = append(src.entries, e)
-				}
-			}
-			if d.Err != nil {
-				return l.store.unavailable(d.Err)
+			entries = append(entries, l.readChunk(chunk)...)
+		}
+		entries = slices.DeleteFunc(entries, func(e placedEntry) bool { return e.Entry.At < since })
+		if err := l.applyConfirmations(ctx, entries); err != nil || !over {
+			return entries, err
+		}
+		return entries, io.EOF
+	}
+}
+
+// readChunk returns the entries of a chunk, as far as they can be read.
+func (l *lane) readChunk(chunk valkey.XRangeEntry) (entries []placedEntry) {
+	serial, _, _ := strings.Cut(chunk.ID, "-")
+	for d := (budget.Decoder{Data: []byte(chunk.FieldValues["entries"])}); len(d.Data) > 0; {
+		e := placedEntry{Position: position{serial: parseTime(serial), budget: l.name, number: d.Int()}, Entry: d.Entry()}
+		if d.Err != nil {
+			l.store.log().Warn("some journal entries are damaged, and are left out", zap.String("budget", l.name), zap.String("chunk", chunk.ID))
+			break
+		}
+		entries = append(entries, e)
+	}
+	return entries
+}
+
+// confirmation returns the name of the memo that confirms an entry, since a stream cannot be changed.
+func (p position) confirmation() string {
+	return fmt.Sprint(memoConfirmed, int64(p.serial), "-", p.number)
+}
+
+func (l *lane) applyConfirmations(ctx context.Context, entries []placedEntry) error {
+	uncertain := map[string]*budget.Entry{}
+	for i := range entries {
+		if e := &entries[i]; e.Entry.Outcome == budget.Uncertain {
+			uncertain[e.Position.confirmation()] = &e.Entry
+		}
+	}
+	memos, err := l.store.fields(ctx, l.keys.memos, slices.Collect(maps.Keys(uncertain)))
+	for name, memo := range memos {
+		d := budget.Decoder{Data: []byte(memo[min(memoEndSize, len(memo)):])}
+		uncertain[name].Confirm(uncertain[name], readDetails(&d))
+	}
+	return err
+}
+
+// Confirm implements budget.Store.
+func (s *Store) Confirm(ctx context.Context, e *budget.Entry, details budget.Details) error {
+	l, err := s.lane(e.Budget)
+	if err != nil {
+		return err
+	}
+	if _, err := l.sync(); err != nil {
+		return err
+	}
+	for read := l.shelf(ctx, l.keys.shelves[e.Shelf()], e.At, "+"); ; {
+		entries, err := read()
+		for _, found := range entries {
+			if found.Entry.Confirm(e, nil) {
+				var memo budget.Encoder
+				writeDetails(&memo, details)
+				_, err := l.swapMemo(found.Position.confirmation(), "", string(memo), s.retain()+budget.Micros(grace.Microseconds()))
+				return err
 			}
 		}
-		src.sort()
-		return nil
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
 	}
-	return src
 }

@@ -14,36 +14,44 @@ import (
 // one script may use them all in a cluster.
 type keys struct {
 	base string
-	// state is a hash of the clock, the pause and the fields named below.
+	// state is a hash of the clock and the fields named below.
 	state string
-	// owners is a sorted set of the hashes in which gateways list their requests
-	// in flight, each with the serial of its gateway's last call.
+	// owners is a sorted set of the hashes in which gateways list their flights,
+	// each with the serial of its gateway's last message.
 	owners  string
 	history string
-	// shelves are the journal's two streams.
-	shelves [2]string
+	// days is a sorted set of the hashes of day totals, by date.
+	days string
+	// memos is a hash, and memoEnds a sorted set of the names in it that end.
+	memos, memoEnds string
+	// shelves are the journal's streams.
+	shelves [budget.Shelves]string
 }
-
-// The journal has two shelves, so that refunds can be dropped first.
-const (
-	shelfMain = iota
-	shelfRefunds
-)
 
 func keysOf(prefix, name string) keys {
 	base := prefix + ":{" + url.QueryEscape(name) + ".}:" // the dot keeps a tag from being empty
 	return keys{
 		base: base, state: base + "state", owners: base + "owners", history: base + "history",
-		shelves: [2]string{shelfMain: base + "journal", shelfRefunds: base + "refunds"},
+		days: base + "days", memos: base + "memos", memoEnds: base + "memo-ends",
+		shelves: [...]string{budget.ShelfCharges: base + "journal", budget.ShelfRefunds: base + "refunds", budget.ShelfActions: base + "actions"},
 	}
 }
 
-// The fields of a budget's state. All but the first end in the name of a limit or a table.
+func (k *keys) day(id dayID) string {
+	return k.base + "day:" + url.QueryEscape(id.limit) + ":" + strconv.Itoa(int(id.date))
+}
+
+// The fields of a budget's state.
 const (
-	fieldPaused  = "paused"
-	fieldSpent   = "spent:"
-	fieldRefused = "refused:"
-	fieldTable   = "table:"
+	fieldPaused     = "paused"
+	fieldEntries    = "entries"   // how many each shelf holds
+	fieldUpgraded   = "upgraded"  // the last serial of format 1, until its journal is in the day totals
+	fieldSpent      = "spent:"    // and a limit: its total
+	fieldTable      = "table:"    // and a table: the sum of the window that dated its slots, or windowMixed
+	fieldHasAmounts = "set:"      // and a table's field: present if SetAmount has given it any
+	fieldImported   = "imported:" // and the id of a ledger file: when that had last changed
+
+	windowMixed = "mixed"
 )
 
 // The figures that history holds.
@@ -53,10 +61,7 @@ const (
 	figureShadowRefused = "shadow"
 )
 
-func historyField(start budget.Micros, figure, limit string) string {
-	return strconv.FormatInt(int64(start), 10) + " " + figure + " " + limit
-}
-
+// parseHistoryField reads a field that message.history wrote.
 func parseHistoryField(field string) (start budget.Micros, figure, limit string) {
 	number, rest, _ := strings.Cut(field, " ")
 	figure, limit, _ = strings.Cut(rest, " ")
@@ -74,11 +79,14 @@ func formatTime(t budget.Micros) string { return strconv.FormatInt(int64(t), 10)
 // table is the counters of one limit.
 type table struct {
 	id budget.TableID
-	// keys are a hash of the counters, and two sorted sets of their keys: by when
-	// they expire, to count the live ones, and by when they fade, to delete them.
-	keys         [3]string
-	field        string
-	refusedField string // empty unless the limit is shared
+	// counters is a hash. The next three are sorted sets of its keys: by when they
+	// expire, to count them; by when they fade, to delete them; and by key, to page them.
+	counters, live, fading, order string
+	// amounts is a hash of what SetAmount has set.
+	amounts string
+	// refused are hashes of each key's lastRefusal, the newer first.
+	refused [2]string
+	field   string
 	// window dates the table's charges. It is nil until a limit with counters claims it.
 	window atomic.Pointer[window]
 }
@@ -90,18 +98,30 @@ type window struct {
 
 func windowOf(w *budget.Window) *window { return &window{w, signatureSum(w.Signature())} }
 
+// write tells the script how to date charges at about the time wall. w may be nil.
+func (w *window) write(p *packer, wall budget.Micros) {
+	if w == nil {
+		p.count(0)
+		p.times(0, 0, 0, 0, 0)
+		return
+	}
+	span, length := w.Span(wall), budget.Micros(0)
+	if w.Rolling() {
+		length = w.Length(wall)
+	}
+	p.count(w.sum)
+	p.times(span.From, span.To, span.Expires, length, w.Life(wall))
+}
+
 func signatureSum(signature string) int { return int(crc32.ChecksumIEEE([]byte(signature)) >> 1) }
 
 func newTable(k *keys, id budget.TableID) *table {
 	name := url.QueryEscape(id.Limit) + ":" + url.QueryEscape(id.By)
-	t := &table{
-		id: id, field: fieldTable + name,
-		keys: [3]string{k.base + "counters:" + name, k.base + "live:" + name, k.base + "fading:" + name},
+	key := func(kind string) string { return k.base + kind + ":" + name }
+	return &table{
+		id: id, field: fieldTable + name, counters: key("counters"), live: key("live"), fading: key("fading"), order: key("order"),
+		amounts: key("amounts"), refused: [2]string{key("refused"), key("refused-before")},
 	}
-	if id.By == "" {
-		t.refusedField = fieldRefused + id.Limit
-	}
-	return t
 }
 
 // parseTableField returns the table that a field of a budget's state stands for.
@@ -121,4 +141,4 @@ func (t *table) windowFor(l *budget.Limit) *budget.Window {
 	return l.Window
 }
 
-func counted(l *budget.Limit) bool { return l.Window.Period() != budget.PerRequest }
+func counted(l *budget.Limit) bool { return l.Window.HasCounters() }

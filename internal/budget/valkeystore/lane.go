@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,41 +14,48 @@ import (
 )
 
 const (
-	// maxBatch bounds the time for which one call keeps the server to itself.
-	maxBatch = 256
+	// maxGroup bounds the time for which one message keeps the server to itself.
+	maxGroup = 256
 	// retryEvery is the pause between attempts to reach a server that is down.
 	retryEvery = 100 * time.Millisecond
-	// grace is how long keys outlive their use. Gateways delete what has faded
-	// long before that. The server would go by its wall clock, which may be wrong.
+	// grace is how long keys outlive their use before the server expires them. It
+	// is long because the server's clock may be wrong. Gateways delete them sooner.
 	grace = 400 * 24 * time.Hour
 )
 
-// lane is this gateway's line to one budget. It has one call under way at a
-// time, and sends it again until it is answered. The calls are numbered, so
-// the script does each once however many replies are lost.
+// lane sends this gateway's messages about one budget. It has one under way at a
+// time, and sends it again until it is answered. The messages are numbered, so
+// the script applies each once however many replies are lost.
 type lane struct {
 	store *Store
 	name  string
 	keys  keys
-	wake  chan struct{}
-	// entries numbers journal entries, to order those that one call writes.
+	// entries numbers journal entries, to order those that one message writes.
 	entries atomic.Int64
 
-	// These belong to the goroutine that runs the lane.
-	owner string // the key of the hash that lists our requests in flight
-	seq   int64
-	call  call
+	sending sync.Mutex // guards the next four
+	owner   string     // the key of the hash that lists our flights
+	last    string     // the key that holds the outcome of our last message
+	seq     int64
+	message message
 
-	mu      sync.Mutex
-	tables  map[budget.TableID]*table
-	claimed map[*budget.Limit]*table // a cache of tables
-	queue   []*batch
-	// due asks for a call even if nobody waits for one.
+	mu sync.Mutex
+	// wake tells the sender that there is work. It is nil while the lane is stopped.
+	wake chan struct{}
+	// configured holds the budget's limits in the current config.
+	configured []*budget.Limit
+	tables     map[budget.TableID]*table
+	claimed    map[*budget.Limit]*table // a cache of tables
+	queue      []*group
+	// due asks for a message even if nobody waits for one.
 	due bool
-	// down is set once an outage has cost a batch its patience, so that no more wait.
+	// cause is why the last attempt failed. Once a group has timed out it is copied
+	// to down, which makes later jobs fail at once.
 	down, cause error
 	contact     contact
 	paused      bool
+	// flushAt is when the timer of flushWithinLocked next fires.
+	flushAt time.Time
 	settlements
 	refusals
 	state stateCache
@@ -62,18 +70,21 @@ type contact struct {
 
 func newLane(s *Store, name string) *lane {
 	l := &lane{
-		store: s, name: name, keys: keysOf(s.config.prefix, name), wake: make(chan struct{}, 1),
+		store: s, name: name, keys: keysOf(s.config.prefix, name),
 		tables: map[budget.TableID]*table{}, claimed: map[*budget.Limit]*table{},
 	}
-	l.call = call{lane: l, numbers: map[counterID]int{}}
-	l.settlements.linger.fire, l.refusals = l.hurry, newRefusals(l.hurry)
+	l.message = message{lane: l, numbers: map[counterID]int{}}
+	l.refusals = newRefusals()
 	l.startAfresh()
 	return l
 }
 
 // startAfresh takes a new name. What the old one leaves open on the server is
 // then settled like the requests of any gateway that has gone.
-func (l *lane) startAfresh() { l.owner, l.seq = l.keys.base+"flights:"+rand.Text(), 0 }
+func (l *lane) startAfresh() {
+	l.owner = l.keys.base + "flights:" + rand.Text()
+	l.last, l.seq = l.owner+":last", 0
+}
 
 func (l *lane) tableOf(limit *budget.Limit) *table {
 	l.mu.Lock()
@@ -119,99 +130,126 @@ func (l *lane) nowLocked(local budget.Instant) budget.Instant {
 	return now
 }
 
-func (l *lane) signal() {
+// wakeLocked has the lane look for work, and starts it if it is stopped.
+func (l *lane) wakeLocked() {
+	if l.wake == nil {
+		l.wake = make(chan struct{}, 1)
+		go l.send(l.wake)
+		go l.keepUp(l.store.ctx)
+	}
 	select {
 	case l.wake <- struct{}{}:
 	default:
 	}
 }
 
-// hurry sends what has been put off.
-func (l *lane) hurry() {
-	l.mu.Lock()
-	l.due = true
-	l.mu.Unlock()
-	l.signal()
+// stopLocked ends the sender once it has sent what is queued.
+func (l *lane) stopLocked() {
+	close(l.wake)
+	l.wake = nil
 }
 
-func (l *lane) run(ctx context.Context) {
-	for {
-		for l.exchange(ctx) {
+func (l *lane) send(wake <-chan struct{}) {
+	for range wake {
+		l.sending.Lock() // the sender from before a stop may still be at work
+		for l.exchange(l.store.ctx) {
 		}
-		select {
-		case <-l.wake:
-		case <-ctx.Done():
-			return
-		}
+		l.sending.Unlock()
 	}
 }
 
-// exchange makes one call, and reports false if none was wanted.
+// flushWithinLocked makes sure that what nobody waits for is sent within a time,
+// in case no other message has taken it along by then.
+func (l *lane) flushWithinLocked(wait time.Duration) {
+	now := time.Now()
+	if at := now.Add(wait); !now.Before(l.flushAt) || at.Before(l.flushAt) {
+		l.flushAt = at
+		time.AfterFunc(wait, l.flush)
+	}
+}
+
+func (l *lane) flush() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.settled) > 0 || len(l.hours) > 0 {
+		l.due = true
+		l.wakeLocked()
+	}
+}
+
+// exchange sends one message and hands out its reply. It reports false if there was nothing to send.
 func (l *lane) exchange(ctx context.Context) bool {
-	c := &l.call
-	c.reset()
-	// A call costs the server much the same for one request as for many, so let
-	// those that are ready to run join it.
+	// A message costs the server much the same for one request as for many, so
+	// let those that are ready to run join it.
 	runtime.Gosched()
 	l.mu.Lock()
-	var b *batch
+	var g *group
 	if len(l.queue) > 0 {
-		b, l.queue = l.queue[0], l.queue[1:]
+		g = l.queue[0]
+		l.queue = slices.Delete(l.queue, 0, 1)
 	} else if !l.due || ctx.Err() != nil {
 		l.mu.Unlock()
 		return false
 	}
+	m := &l.message
+	m.reset()
 	l.due = false
-	l.writeSettlementsLocked(c)
-	l.writeRefusalsLocked(c)
+	l.writeSettlementsLocked(m)
+	l.writeRefusalsLocked(m)
 	l.mu.Unlock()
-	if b != nil {
-		b.unlessOver(func() { b.write(c) })
+	if g != nil {
+		g.unlessOver(func() { g.write(m) })
 	}
 
-	r, err := l.deliver(ctx, c)
+	r, err := l.deliver(ctx, m)
 	var f *flight
 	if err == nil {
 		f, err = l.newFlight(r)
 	}
+	if err == nil && len(m.amended) > 0 {
+		l.noteAmendments(r)
+	}
 	if err != nil || r.previous < l.seq-1 {
 		l.startAfresh() // the server's list of our requests is not what we think it is
 	}
-	answered := b != nil && b.unlessOver(func() {
-		b.timer.Stop()
-		if b.err = err; err == nil {
-			b.read(r, f)
+	answered := g != nil && g.unlessOver(func() {
+		g.timer.Stop()
+		if g.err = err; err == nil {
+			g.read(r, f)
 		}
-		b.end()
+		g.end()
 	})
 	if err == nil && !answered {
 		// Its callers got an error, so nothing that it admitted was forwarded.
-		f.giveBack(c.describedBody())
+		f.giveBack(m.flightBody())
 	}
 	return true
 }
 
 var errInterrupted = errors.New("the server failed in the middle of a script")
 
-// deliver sends a call until it is answered, or the store closes.
-func (l *lane) deliver(ctx context.Context, c *call) (*reply, error) {
+// deliver sends a message until it is answered, or the store closes.
+func (l *lane) deliver(ctx context.Context, m *message) (*reply, error) {
 	s := l.store
 	l.seq++
 	var skew budget.Micros
-	mayCreate := false
+	var mayCreate, full bool
 	for ctx.Err() == nil {
 		sent := s.clock()
-		header, wall := l.header(sent, mayCreate)
-		keys, args := c.arguments(header, wall+skew)
-		r, err := s.run(ctx, c, keys, args)
+		wall := l.header(m, sent, mayCreate, full)
+		r, err := m.send(ctx, wall+skew, full)
 		switch {
 		case err != nil:
+			if !full && isOutOfMemory(err) {
+				full = true
+				continue
+			}
 		case r.status == statusStale:
 			skew = r.clock.Wall - wall
 			continue
 		case r.status == statusEmpty:
 			// This may be another server than the one that was checked.
-			if err = s.inspect(ctx); err == nil {
+			if err = s.check(); err == nil {
 				mayCreate = true
 				continue
 			}
@@ -222,7 +260,7 @@ func (l *lane) deliver(ctx context.Context, c *call) (*reply, error) {
 			}
 			return r, nil
 		}
-		mayCreate = false
+		mayCreate, full = false, false
 		l.failed(err)
 		select {
 		case <-time.After(retryEvery):
@@ -232,8 +270,8 @@ func (l *lane) deliver(ctx context.Context, c *call) (*reply, error) {
 	return nil, errClosed
 }
 
-// header starts the arguments of a call, and returns the server's likely time.
-func (l *lane) header(local budget.Instant, mayCreate bool) (packer, budget.Micros) {
+// header writes the header of a message, and returns the server's likely time.
+func (l *lane) header(m *message, local budget.Instant, mayCreate, full bool) budget.Micros {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	c, now := &l.contact, l.nowLocked(local)
@@ -244,12 +282,14 @@ func (l *lane) header(local budget.Instant, mayCreate bool) (packer, budget.Micr
 	if c.clock.serial != 0 {
 		least, most = c.clock.Running+local.Running-c.received, now.Running+c.received-c.sent
 	}
-	p := make(packer, 0, 512)
+	m.header = m.header[:0]
+	p := &m.header
 	p.number(l.seq)
 	p.flag(mayCreate)
+	p.flag(full)
 	p.times(given, c.clock.Wall, c.clock.Running, least, most)
 	p.number(l.store.retain().Seconds()*1000 + grace.Milliseconds())
-	return p, now.Wall
+	return now.Wall
 }
 
 func (l *lane) failed(cause error) {
@@ -263,7 +303,7 @@ func (l *lane) failed(cause error) {
 	l.cause = err
 	l.mu.Unlock()
 	if again && l.store.ctx.Err() == nil {
-		l.store.troubles.begin(l, err)
+		l.store.outages.begin(l, err)
 	}
 }
 
@@ -275,32 +315,18 @@ func (l *lane) answered(r *reply, sent budget.Instant) {
 	}
 	l.mu.Lock()
 	c := &l.contact
-	known, troubled := c.clock.serial != 0, l.cause != nil
+	known, wasDown := c.clock.serial != 0, l.cause != nil
 	c.clock, c.sent, c.received = r.clock, sent.Running, received
 	l.down, l.cause, l.paused = nil, nil, r.paused
 	l.refreshLocked(r, sent.Running)
 	l.mu.Unlock()
 
-	if troubled {
-		s.troubles.end(l)
+	if wasDown {
+		s.outages.end(l)
 	}
 	if r.status == statusCreated {
 		s.budgetCreated(l.name, known, r.clock.Wall)
 	} else if r.previous < l.seq-1 {
 		s.writesLost(l.name)
-	}
-}
-
-// linger calls fire a little after something has been put off, in case no call
-// has taken it along by then.
-type linger struct {
-	fire  func()
-	until time.Time
-}
-
-func (g *linger) start(wait time.Duration) {
-	if now := time.Now(); !now.Before(g.until) {
-		g.until = now.Add(wait)
-		time.AfterFunc(wait, g.fire)
 	}
 }

@@ -42,9 +42,9 @@ func TestALostReplyChargesAndRefundsOnce(t *testing.T) {
 	g.wantUsed(l, "", 4*one)
 	lose("grant", 1, func() {
 		lane, _ := g.lane("api")
-		must(t, lane.do(func(c *call) {
-			c.step(stepGrant).count(c.counter(lane.tableOf(l), "", ""))
-			c.steps.amount(-one)
+		must(t, lane.do(func(m *message) {
+			m.step(stepGrant).count(m.counter(lane.tableOf(l), "", ""))
+			m.steps.amount(one)
 		}, nil))
 	})
 	if got := g.standing(charge(l, "", 0)).Allowance; got != 11*one {

@@ -16,26 +16,25 @@ const (
 	recentFor = budget.Second / 2
 	// maxRecent bounds the counters that are remembered.
 	maxRecent = 100_000
-	// doubtsPerSecond is how many requests that are sure to be refused may still
+	// rechecksPerSecond is how many requests that are sure to be refused may still
 	// go to the server, to learn the rest of what their refusal says.
-	doubtsPerSecond = 50
-	// refusalsLinger is how long counts of refusals wait for a call to ride on.
-	refusalsLinger = 200 * time.Millisecond
+	rechecksPerSecond = 50
+	// refusalDelay is the longest that what NoteRefusal was told waits to be sent.
+	refusalDelay = 200 * time.Millisecond
 )
 
 // refusals is what a lane needs to refuse without the server.
 type refusals struct {
-	recent map[counterID]recentCounter
-	doubts *rate.Limiter
-	// hours and refusedAt hold what NoteRefusal has not written yet.
-	hours     map[hourID]*budget.Hour
-	refusedAt map[string]budget.Micros
-	linger    linger
+	recent   map[counterID]recentCounter
+	rechecks *rate.Limiter
+	// hours and refused hold what NoteRefusal has not written yet.
+	hours   map[hourID]*budget.Hour
+	refused map[*table]map[string]lastRefusal
 }
 
 type recentCounter struct {
-	slots []budget.Slot
-	seen  budget.Micros // this gateway's running time
+	counterState
+	seen budget.Micros // this gateway's running time
 }
 
 type hourID struct {
@@ -43,10 +42,10 @@ type hourID struct {
 	limit string
 }
 
-func newRefusals(hurry func()) refusals {
+func newRefusals() refusals {
 	return refusals{
-		recent: map[counterID]recentCounter{}, doubts: rate.NewLimiter(doubtsPerSecond, doubtsPerSecond),
-		hours: map[hourID]*budget.Hour{}, refusedAt: map[string]budget.Micros{}, linger: linger{fire: hurry},
+		recent: map[counterID]recentCounter{}, rechecks: rate.NewLimiter(rechecksPerSecond, rechecksPerSecond),
+		hours: map[hourID]*budget.Hour{}, refused: map[*table]map[string]lastRefusal{},
 	}
 }
 
@@ -57,20 +56,23 @@ func (l *lane) remember(r *reply, request *budget.Request) {
 	for i := range request.Charges {
 		if c := &request.Charges[i]; counted(c.Limit) && (len(l.recent) < maxRecent || c.Limit.Shared()) {
 			t := l.tableOfLocked(c.Limit)
-			l.recent[counterID{t, c.Key}] = recentCounter{slices.Clone(r.slotsOf(t, c.Key)), l.contact.sent}
+			counter := r.counter(t, c)
+			counter.slots = slices.Clone(counter.slots)
+			l.recent[counterID{t, c.Key}] = recentCounter{counter, l.contact.sent}
 		}
 	}
 }
 
 // refreshLocked keeps what is remembered in step with a reply. It forgets a
-// counter that the call has changed, so an admitting counter costs nothing here.
+// counter that the message has changed, so an admitting counter costs nothing here.
 func (l *lane) refreshLocked(r *reply, seen budget.Micros) {
 	if len(l.recent) == 0 {
 		return
 	}
-	for i, id := range r.call.counters {
-		if old, ok := l.recent[id]; ok && slices.Equal(old.slots, r.slots[i]) {
-			l.recent[id] = recentCounter{old.slots, seen}
+	for i := range r.counters {
+		id, now := r.message.counters[i].counterID, &r.counters[i]
+		if old, ok := l.recent[id]; ok && slices.Equal(old.slots, now.slots) && old.set == now.set && old.amount == now.amount {
+			l.recent[id] = recentCounter{old.counterState, seen}
 		} else if ok {
 			delete(l.recent, id)
 		}
@@ -90,19 +92,27 @@ func (l *lane) recallLocked(r *budget.Request, local budget.Instant) (complete b
 	for i := range r.Charges {
 		c := &r.Charges[i]
 		t := l.tableOfLocked(c.Limit)
-		var slots []budget.Slot
+		var counter counterState
 		if counted(c.Limit) {
 			if seen, ok := l.recent[counterID{t, c.Key}]; ok && local.Running-seen.seen < recentFor {
-				slots = seen.slots
+				counter = seen.counterState
 			} else {
 				complete = false
 			}
 		}
-		cost := c.Cost
-		c.Judge(slots, t.windowFor(c.Limit), now)
-		c.Cost = cost // only the server can say that a member is known
+		trial := *c // the charge may yet go to the server, and must do so unchanged
+		counter.judge(&trial, t, now)
+		c.Standing = trial.Standing
 	}
 	return complete
+}
+
+// applyAmountsLocked completes a request whose recalled standings are its answer.
+func (l *lane) applyAmountsLocked(r *budget.Request) {
+	for i := range r.Charges {
+		c := &r.Charges[i]
+		l.recent[counterID{l.tableOfLocked(c.Limit), c.Key}].applyAmount(c)
+	}
 }
 
 // refuseLocked refuses r if what was seen recently is enough for that.
@@ -127,7 +137,10 @@ func (l *lane) refuseLocked(r *budget.Request) (refused bool, err error) {
 			inFlight = inFlight || c.Standing.InFlight
 		}
 	}
-	return sure && (complete && !inFlight || !l.doubts.AllowN(local.Running.Time(), 1)), nil
+	if refused = sure && (complete && !inFlight || !l.rechecks.AllowN(local.Running.Time(), 1)); refused {
+		l.applyAmountsLocked(r)
+	}
+	return refused, nil
 }
 
 // NoteRefusal implements budget.Store.
@@ -143,9 +156,9 @@ func (s *Store) NoteRefusal(r *budget.Request) {
 		at = l.nowLocked(s.clock()).Wall
 	}
 	if len(l.hours) == 0 {
-		l.refusals.linger.start(refusalsLinger)
+		l.flushWithinLocked(refusalDelay)
 	}
-	r.CountRefusal(func(limit string) *budget.Hour {
+	r.CountRefusals(func(limit string) *budget.Hour {
 		id := hourID{budget.HourOf(at), limit}
 		h := l.hours[id]
 		if h == nil {
@@ -153,20 +166,34 @@ func (s *Store) NoteRefusal(r *budget.Request) {
 			l.hours[id] = h
 		}
 		return h
-	}, func(limit string) { l.refusedAt[limit] = at })
+	})
+	for i := range r.Charges {
+		c := &r.Charges[i]
+		if refused, ok := c.Refused(at); ok {
+			t := l.tableOfLocked(c.Limit)
+			if l.refused[t] == nil {
+				l.refused[t] = map[string]lastRefusal{}
+			}
+			if _, known := l.refused[t][c.Key]; known || len(l.refused[t]) < refusedKeys {
+				l.refused[t][c.Key] = lastRefusal{refused, c.Revealed}
+			}
+		}
+	}
 }
 
-func (l *lane) writeRefusalsLocked(c *call) {
+func (l *lane) writeRefusalsLocked(m *message) {
 	if len(l.hours) == 0 {
 		return
 	}
 	for id, h := range l.hours {
-		c.tally(id.start, figureRefused, id.limit, budget.Amount(h.Refused))
-		c.tally(id.start, figureShadowRefused, id.limit, budget.Amount(h.ShadowRefused))
+		m.history(id.start, figureRefused, id.limit, budget.Amount(h.Refused))
+		m.history(id.start, figureShadowRefused, id.limit, budget.Amount(h.ShadowRefused))
 	}
-	for limit, at := range l.refusedAt {
-		c.set(fieldRefused+limit, formatTime(at))
+	for t, refusals := range l.refused {
+		if len(refusals) > 0 {
+			m.noteRefusals(t, refusals)
+			clear(refusals)
+		}
 	}
 	clear(l.hours)
-	clear(l.refusedAt)
 }

@@ -20,6 +20,7 @@ func (s *Store) Reserve(_ context.Context, r *budget.Request) (budget.Reservatio
 	if !s.imported.Load() {
 		return nil, errImporting
 	}
+	var cause error
 	for range 3 {
 		l.mu.Lock()
 		if refused, err := l.refuseLocked(r); refused {
@@ -29,13 +30,19 @@ func (s *Store) Reserve(_ context.Context, r *budget.Request) (budget.Reservatio
 		j := &job{reservation: reservation{request: r}, reserving: true}
 		switch err := l.awaitUnlock(j); {
 		case errors.Is(err, errOvertaken):
+			cause = err
+		case errors.Is(err, errNoMemory):
+			if cause = s.freeMemory(); cause != nil {
+				return nil, s.unavailable(cause)
+			}
+			cause = err
 		case err != nil || j.flight == nil:
 			return nil, err
 		default:
 			return &j.reservation, nil
 		}
 	}
-	return nil, s.unavailable(errOvertaken)
+	return nil, s.unavailable(cause)
 }
 
 // Peek implements budget.Store.
@@ -46,15 +53,16 @@ func (s *Store) Peek(_ context.Context, r *budget.Request, freshness budget.Fres
 	}
 	l.mu.Lock()
 	if freshness == budget.Recent && l.recallLocked(r, s.clock()) {
+		l.applyAmountsLocked(r)
 		l.mu.Unlock()
 		return nil
 	}
 	return l.awaitUnlock(&job{reservation: reservation{request: r}, recent: freshness == budget.Recent})
 }
 
-// read hands a reply to the batch's jobs.
-func (b *batch) read(r *reply, f *flight) {
-	for _, j := range b.jobs {
+// read hands a reply to the group's jobs.
+func (g *group) read(r *reply, f *flight) {
+	for _, j := range g.jobs {
 		switch {
 		case j.read != nil:
 			j.read(r)
@@ -69,7 +77,7 @@ func (b *batch) read(r *reply, f *flight) {
 	f.lane.opened(f)
 	// The reply shows the counters after the last charge. Taking the charges out
 	// again, from the last, shows each request what it was judged on.
-	for _, j := range slices.Backward(b.jobs) {
+	for _, j := range slices.Backward(g.jobs) {
 		if j.flight != nil {
 			j.replay(r, f)
 		}
@@ -78,38 +86,22 @@ func (b *batch) read(r *reply, f *flight) {
 
 // judge fills in the standings of a request that has not been charged.
 func (j *job) judge(r *reply, verdicts []byte) {
-	request, l := j.request, r.call.lane
+	request, l := j.request, r.message.lane
 	request.At = r.clock.Wall
 	for i := range request.Charges {
 		c := &request.Charges[i]
-		heed(c, verdicts[1+i]&flagOverflowed)
-		t := r.call.tableOf(c.Limit)
-		c.Judge(r.slotsFor(t, c), t.windowFor(c.Limit), r.clock.Instant)
+		applyFlags(c, verdicts[1+i]&flagOverflowed)
+		r.judge(c)
 	}
 	switch {
 	case verdicts[0] == verdictPaused:
 		j.err = budget.ErrPaused
+	case verdicts[0] == verdictNoMemory:
+		j.err = errNoMemory
 	case j.reserving && request.Refusal() == nil:
 		j.err = errOvertaken
 	case (j.reserving || j.recent) && !l.store.options.forgetful:
 		l.remember(r, request)
-	}
-}
-
-func (r *reply) slotsFor(t *table, c *budget.Charge) []budget.Slot {
-	if !counted(c.Limit) {
-		return nil
-	}
-	return r.slotsOf(t, c.Key)
-}
-
-// heed changes a charge as the script did.
-func heed(c *budget.Charge, flags byte) {
-	if flags&flagOverflowed != 0 {
-		c.Key, c.Revealed = budget.OverflowKey, ""
-	}
-	if flags&flagKnown != 0 {
-		c.Cost = 0
 	}
 }
 
@@ -119,22 +111,22 @@ func (j *job) replay(r *reply, f *flight) {
 	j.request.At = f.at.Wall
 	for i := range j.request.Charges {
 		c := &j.request.Charges[i]
-		heed(c, f.verdicts()[j.offset+1+i])
-		d := f.datingOf(c.Limit)
-		slots := r.slotsFor(d.table, c)
-		for n := len(slots) - 1; n >= 0 && c.Cost > 0; n-- {
-			if s := &slots[n]; s.Expires == d.expires && s.Member == c.Member && s.Used > 0 {
+		applyFlags(c, f.verdicts()[j.offset+1+i])
+		limit := f.limitOf(c.Limit)
+		counter := r.counter(limit.table, c)
+		for n := len(counter.slots) - 1; n >= 0 && c.Cost > 0; n-- {
+			if s := &counter.slots[n]; s.Expires == limit.expires && s.Member == c.Member && s.Used > 0 {
 				s.Used, s.Held, s.Member = s.Used.Minus(c.Cost), s.Held.Minus(c.Cost), 0
 				break
 			}
 		}
 		cost := c.Cost
-		c.Judge(slots, d.table.windowFor(c.Limit), f.at)
+		counter.judge(c, limit.table, f.at)
 		if c.Cost = cost; !c.Limit.Shadow {
-			c.Standing.Verdict = budget.Fits // a repeated call shows the counters as they are by then
+			c.Standing.Verdict = budget.Fits // the reply to a repeated message shows the counters as they are by then
 		}
 		if counted(c.Limit) {
-			c.Charged(d.expires)
+			c.Charged(limit.expires)
 		}
 	}
 }

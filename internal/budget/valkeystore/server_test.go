@@ -61,6 +61,7 @@ func TestAServerThatIsUsableButNotIdealGetsAWarning(t *testing.T) {
 	for _, test := range []struct{ config, query, warning string }{
 		{"appendfsync everysec", "", "set appendfsync always"},
 		{"appendonly no", "?require_aof=false", "require_aof=false allows"},
+		{"appendfsync everysec\nuser default on nopass ~* &* +@all -config", "", "appendfsync cannot be checked"},
 		{"user default on nopass ~* &* +@all -info -config", "", "does not show its settings"},
 	} {
 		l := hourly("n", 10*one)
@@ -73,8 +74,8 @@ func TestAServerThatIsUsableButNotIdealGetsAWarning(t *testing.T) {
 func TestALedgerOfANewerFormatIsRefusedByName(t *testing.T) {
 	t.Parallel()
 	server, l := valkeytest.Start(t), hourly("n", 10*one)
-	server.Do("HSET", DefaultPrefix+":ledger", fieldFormat, "2", fieldSecret, "x")
-	open(t, server.URL(), Options{}, l).wantUnavailable(l, `has format "2"`)
+	server.Do("HSET", DefaultPrefix+":ledger", fieldFormat, "3", fieldSecret, "x")
+	open(t, server.URL(), Options{}, l).wantUnavailable(l, `has format "3"`)
 }
 
 func TestASentinelWithoutAMasterSetIsNamedAsSuch(t *testing.T) {

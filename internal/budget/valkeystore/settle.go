@@ -2,16 +2,14 @@ package valkeystore
 
 import (
 	"context"
-	"encoding/binary"
 	"slices"
 	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
-// settlementsLinger is how long a settlement that changes no counter waits for a
-// call to ride on.
-const settlementsLinger = 20 * time.Millisecond
+// settlementDelay is the longest that a settlement which changes no counter waits to be sent.
+const settlementDelay = 20 * time.Millisecond
 
 // reservation is one request of a flight. Its verdicts start at offset.
 type reservation struct {
@@ -25,15 +23,17 @@ type settlements struct {
 	inFlight int
 	// settled holds the flights that have something unwritten.
 	settled []*flight
-	linger  linger
+	// spare holds a few empty ones whose buffers can be used again.
+	spare []*unwritten
 }
 
 // unwritten is the settlements of a flight that the server has not been sent.
 type unwritten struct {
-	chunks  [2]chunk // by shelf
+	chunks  [budget.Shelves]chunk
 	changes []change
-	// spent has an amount for each dating, and then one for the whole budget.
-	spent []budget.Amount
+	// split holds the charges that have parts. The last of those may not be known
+	// until the message that is under way has been answered.
+	split []splitCharge
 }
 
 type chunk struct {
@@ -41,11 +41,19 @@ type chunk struct {
 	entries budget.Encoder
 }
 
-// change is what some settlements do to the slot that they were charged in.
+// change is what some settlements do to one slot of a counter, and to its key's totals.
 type change struct {
-	dating               *dating
-	key, revealed        string
-	back, unheld, excess budget.Amount
+	limit         *flightLimit
+	dates         slotDates
+	key, revealed string
+	inherits      bool
+	// back and unheld are taken from the slot's Used and Held, and excess is added to its Used.
+	back, unheld, excess, spent budget.Amount
+}
+
+type splitCharge struct {
+	id     chargeID
+	charge budget.Charge
 }
 
 func (l *lane) opened(f *flight) {
@@ -57,12 +65,12 @@ func (l *lane) opened(f *flight) {
 // Settle implements budget.Reservation. While the server is down it fails, but
 // the settlement is written when the server is back.
 func (res *reservation) Settle(_ context.Context, s budget.Settlement) error {
-	r, f, l := res.request, res.flight, res.flight.lane
+	charges, l := res.request.Charges, res.flight.lane
 	if l.store.closed.Load() {
 		return errClosed
 	}
 	var moved []*budget.Charge
-	if slices.ContainsFunc(r.Charges, movable) {
+	if slices.ContainsFunc(charges, movable) {
 		moved = res.move()
 	}
 	l.mu.Lock()
@@ -71,164 +79,221 @@ func (res *reservation) Settle(_ context.Context, s budget.Settlement) error {
 		return nil
 	}
 	return l.awaitUnlock(&job{
-		write: func(c *call) {
-			for i := range r.Charges {
-				if charge := &r.Charges[i]; counted(charge.Limit) {
-					c.counter(f.datingOf(charge.Limit).table, charge.Key, "")
+		write: func(m *message) {
+			for i := range charges {
+				if c := &charges[i]; counted(c.Limit) {
+					m.counter(m.tableOf(c.Limit), c.Key, "")
 				}
 			}
 		},
-		read: func(reply *reply) {
-			for i := range r.Charges {
-				if c := &r.Charges[i]; counted(c.Limit) {
-					t := f.datingOf(c.Limit).table
-					c.Restate(reply.slotsOf(t, c.Key), t.windowFor(c.Limit), reply.clock.Instant)
+		read: func(r *reply) {
+			for i := range charges {
+				if c := &charges[i]; counted(c.Limit) {
+					r.restate(c)
 				}
 			}
 		},
 	})
 }
 
-func movable(c budget.Charge) bool { return c.Move != nil && c.Member == 0 && counted(c.Limit) }
+func movable(c budget.Charge) bool {
+	return c.Move != nil && c.Member == 0 && c.Limit.Window.Accumulates()
+}
 
-// move charges each Move that has room, and returns the charges whose Move that
-// was. They stay charged too until they are settled.
+// move books each Move that has room, and returns the charges whose Move it has
+// booked. Their own counters stay charged until they are settled.
 func (res *reservation) move() (moved []*budget.Charge) {
-	f, first := res.flight, 0
-	var tried []*budget.Charge
+	f, tried := res.flight, map[int]*budget.Charge{} // by result
 	// If this fails, Final applies, and Settle reports the outage if that changes anything.
-	_ = f.lane.do(func(c *call) {
-		first = c.moves
+	_ = f.lane.do(func(m *message) {
 		for i := range res.request.Charges {
-			if charge := &res.request.Charges[i]; movable(*charge) {
-				f.dateLike(c, stepMove, f.datingOf(charge.Limit), charge.Key, "")
-				c.charge(charge.Move)
-				c.moves, tried = c.moves+1, append(tried, charge)
+			if c := &res.request.Charges[i]; movable(*c) {
+				l := f.limitOf(c.Limit)
+				l.slotDates.write(m.step(stepMove), m.counter(l.table, c.Key, ""))
+				m.charge(c.Move, c.Move.Cost)
+				tried[m.result()] = c
 			}
 		}
 	}, func(r *reply) {
-		for i, charge := range tried {
-			if outcome := r.moves[2*(first+i):]; outcome[0] == verdictAdmitted {
-				heed(charge.Move, outcome[1])
-				moved = append(moved, charge)
+		for result, c := range tried {
+			if outcome := r.results[result]; outcome[0] == verdictAdmitted {
+				applyFlags(c.Move, outcome[1])
+				moved = append(moved, c)
 			}
 		}
 	})
 	return moved
 }
 
-// dateLike starts a step that books use in the window of one of the flight's charges.
-func (f *flight) dateLike(c *call, step byte, d *dating, key, revealed string) *packer {
-	p := c.step(step)
-	p.count(c.counter(d.table, key, revealed))
-	p.times(d.expires, f.serial, d.fades)
+// write says in which window of a counter a step books.
+func (d *slotDates) write(p *packer, counter int) {
+	p.count(counter)
+	p.times(d.expires, d.madeAt, d.fades)
 	p.count(d.window)
-	return p
+}
+
+// toWrite has the flight written with the next message, and returns what will be.
+func (f *flight) toWrite() *unwritten {
+	if l := f.lane; f.unwritten == nil {
+		if n := len(l.spare); n > 0 {
+			f.unwritten, l.spare = l.spare[n-1], l.spare[:n-1]
+		} else {
+			f.unwritten = new(unwritten)
+		}
+		if l.settled = append(l.settled, f); len(l.settled) == 1 {
+			l.flushWithinLocked(settlementDelay)
+		}
+	}
+	return f.unwritten
 }
 
 // settleLocked queues the settlement, and reports whether it changes a counter's use.
 func (res *reservation) settleLocked(s budget.Settlement, moved []*budget.Charge) (changed bool) {
 	r, f, l := res.request, res.flight, res.flight.lane
-	if f.spent == nil {
-		f.spent = make([]budget.Amount, len(f.datings)+1)
-		if l.settled = append(l.settled, f); len(l.settled) == 1 {
-			l.settlements.linger.start(settlementsLinger)
+	u := f.toWrite()
+	r.Settle(s, func(i int, c *budget.Charge) {
+		limit, id, moves := f.limitOf(c.Limit), chargeID{res.offset, i}, slices.Contains(moved, c)
+		if moves {
+			c.Final = 0
 		}
-	}
-	for i := range r.Charges {
-		c := &r.Charges[i]
-		n := slices.IndexFunc(f.datings, func(d dating) bool { return d.limit == c.Limit })
-		switch {
-		case c.Member != 0:
-			c.Final = c.Cost
-		case slices.Contains(moved, c):
-			f.change(&f.datings[n], c, 0)
+		if f.parts[id] != nil {
+			u.split = append(u.split, splitCharge{id, *c})
+		} else {
+			u.book(limit, limit.slotDates, c, c.Cost, c.Final)
+		}
+		changed = changed || moves || counted(c.Limit) && c.Final != c.Cost
+		if moves {
 			c.MoveTo(c.Move)
-			changed = true
-		case counted(c.Limit):
-			f.change(&f.datings[n], c, c.Final)
-			changed = changed || c.Final != c.Cost
 		}
-		f.spent[n] = f.spent[n].Plus(c.Final)
-		if s.Outcome != budget.Refunded {
-			c.Cost = c.Final
-		}
-	}
-	shelf := &f.chunks[shelfRefunds]
-	if s.Outcome != budget.Refunded {
-		shelf = &f.chunks[shelfMain]
-		f.spent[len(f.datings)] += budget.One
-	}
+		to := u.changeOf(limit, limit.slotDates, c)
+		to.spent = to.spent.Plus(c.Final)
+	})
 	var lines [8]budget.Line
 	entry := r.Entry(s, lines[:0])
-	shelf.count++
-	shelf.entries.Int(l.entries.Add(1))
-	shelf.entries.Entry(&entry)
+	u.chunks[entry.Shelf()].add(l, &entry)
 
 	f.verdicts()[res.offset] = 0
-	if f.open--; !f.foreign {
+	if f.open--; !f.restored {
 		l.inFlight--
 	}
 	return changed
 }
 
-// change notes that a charge comes to final.
-func (f *flight) change(d *dating, c *budget.Charge, final budget.Amount) {
-	// A busy counter is among the last few, and a repeat does no harm.
-	recent := f.changes[max(0, len(f.changes)-8):]
-	i := slices.IndexFunc(recent, func(other change) bool { return other.dating == d && other.key == c.Key })
-	if i < 0 {
-		f.changes = append(f.changes, change{dating: d, key: c.Key, revealed: c.Revealed})
-		recent, i = f.changes, len(f.changes)-1
-	}
-	to := &recent[i]
-	to.back, to.excess, to.unheld = to.back.Plus(c.Cost.Minus(final)), to.excess.Plus(final.Minus(c.Cost)), to.unheld.Plus(c.Cost)
+func (c *chunk) add(l *lane, entry *budget.Entry) {
+	c.count++
+	c.entries.Int(l.entries.Add(1))
+	c.entries.Entry(entry)
 }
 
-func (l *lane) writeSettlementsLocked(c *call) {
+func (u *unwritten) changeOf(limit *flightLimit, dates slotDates, c *budget.Charge) *change {
+	// A busy counter is among the last few, and a repeat does no harm.
+	for i := len(u.changes) - 1; i >= max(0, len(u.changes)-8); i-- {
+		if other := &u.changes[i]; other.limit == limit && other.key == c.Key && other.dates == dates {
+			return other
+		}
+	}
+	u.changes = append(u.changes, change{limit: limit, dates: dates, key: c.Key, revealed: c.Revealed, inherits: inherits(c)})
+	return &u.changes[len(u.changes)-1]
+}
+
+// book notes that what a charge holds in one slot comes to final.
+func (u *unwritten) book(limit *flightLimit, dates slotDates, c *budget.Charge, held, final budget.Amount) {
+	if counted(c.Limit) && c.Member == 0 {
+		to := u.changeOf(limit, dates, c)
+		to.back, to.excess, to.unheld = to.back.Plus(held.Minus(final)), to.excess.Plus(final.Minus(held)), to.unheld.Plus(held)
+	}
+}
+
+func (l *lane) writeSettlementsLocked(m *message) {
 	for _, f := range l.settled {
-		f.write(c)
+		u := f.unwritten
+		f.bookParts()
+		f.write(m)
+		if f.unwritten = nil; len(l.spare) < 8 {
+			for i := range u.chunks {
+				u.chunks[i] = chunk{entries: u.chunks[i].entries[:0]}
+			}
+			u.changes, u.split, l.spare = u.changes[:0], nil, append(l.spare, u)
+		}
 	}
 	clear(l.settled)
 	l.settled = l.settled[:0]
 }
 
-func (f *flight) write(c *call) {
-	// Money that has moved is booked even if another gateway has closed the flight.
-	for _, change := range f.changes {
-		if change.excess > 0 {
-			f.dateLike(c, stepExcess, change.dating, change.key, change.revealed).amount(change.excess)
+// bookParts fills the parts of each settled charge with its Final, from the first.
+func (f *flight) bookParts() {
+	for _, split := range f.unwritten.split {
+		c, parts := &split.charge, f.parts[split.id]
+		for i, p := range parts {
+			final := c.Final
+			if i < len(parts)-1 {
+				final = min(final, p.amount)
+			}
+			f.unwritten.book(f.limitOf(c.Limit), p.slotDates, c, p.amount, final)
+			c.Final -= final
 		}
+		delete(f.parts, split.id)
 	}
-	head := ""
-	if f.open > 0 {
-		head = string(f.head)
-	}
-	p := c.step(stepClose)
-	p.count(numberIn(&c.owners, f.owner))
-	p.text(f.id)
-	p.text(f.stored)
-	p.text(head)
-	p.count(0)
-	guarded := len(*p)
+}
 
-	for _, change := range f.changes {
-		if change.unheld > 0 {
-			c.step(stepRelease).count(c.counter(change.dating.table, change.key, change.revealed))
-			p.times(change.dating.expires, f.serial)
-			p.amount(change.back)
-			p.amount(change.unheld)
+func (f *flight) write(m *message) {
+	u := f.unwritten
+	// Money that has moved is booked even if another gateway has closed the flight.
+	for i := range u.changes {
+		if c := &u.changes[i]; c.excess > 0 {
+			if c.inherits {
+				m.inherit(c.limit.table, c.key, c.revealed)
+			}
+			c.dates.write(m.step(stepExcess), m.counter(c.limit.table, c.key, c.revealed))
+			m.steps.amount(c.excess)
 		}
 	}
-	for shelf, chunk := range f.chunks {
-		if chunk.count > 0 {
-			c.journal(shelf, chunk.count, chunk.entries)
+	var head packer
+	if f.open > 0 {
+		head = slices.Clip(f.head)
+		for _, parts := range f.parts {
+			for _, p := range parts {
+				p.write(&head)
+			}
 		}
 	}
-	for i, d := range f.datings {
-		c.tally(f.at.Wall, figureSpent, d.limit.Name, f.spent[i])
+	p := f.name(m, stepClose)
+	p.text(f.stored)
+	f.stored = string(head)
+	p.text(f.stored)
+	m.guard(func() {
+		for i := range f.limits {
+			f.writeChanges(m, &f.limits[i])
+		}
+		for shelf := range u.chunks {
+			m.journal(budget.Shelf(shelf), &u.chunks[shelf])
+		}
+		m.history(f.at.Wall, figureSpent, "", budget.Amount(u.chunks[budget.ShelfCharges].count)*budget.One)
+	})
+}
+
+func (f *flight) writeChanges(m *message, limit *flightLimit) {
+	var spent budget.Amount
+	var day dayID
+	for i := range f.unwritten.changes {
+		c := &f.unwritten.changes[i]
+		if c.limit != limit {
+			continue
+		}
+		if c.unheld > 0 {
+			p := m.step(stepRelease)
+			p.count(m.counter(limit.table, c.key, c.revealed))
+			p.times(c.dates.expires, c.dates.madeAt)
+			p.amount(c.back)
+			p.amount(c.unheld)
+		}
+		if c.spent > 0 {
+			if spent == 0 {
+				day = dayID{limit.limit.Name, budget.DateOf(f.at.Wall, limit.limit.Window.Zone())}
+			}
+			m.total(day, c.key, c.revealed, c.spent)
+			spent = spent.Plus(c.spent)
+		}
 	}
-	c.tally(f.at.Wall, figureSpent, "", f.spent[len(f.datings)])
-	binary.LittleEndian.PutUint32((*p)[guarded-4:], uint32(len(*p)-guarded))
-	f.stored, f.unwritten = head, unwritten{}
+	m.history(f.at.Wall, figureSpent, limit.limit.Name, spent)
 }

@@ -1,10 +1,10 @@
 // Package valkeystore keeps one ledger for many gateways, on Valkey or Redis.
 //
-// The server decides. Each budget has a lane, which sends all the requests that
-// are waiting as one call of one script, so they share a round trip and a sync.
-// The script checks counters against thresholds and adds to them. Go works out
-// the thresholds and the dates before, and the verdicts after. Whatever nobody
-// waits for, such as a settlement that changes no counter, rides on the next call.
+// The server decides. Each budget has a lane, which puts all the requests that
+// are waiting in one message to one Lua script, so they share a round trip and a
+// sync. The script checks counters and adds to them. Go works out the dates
+// before, and the verdicts after. Whatever nobody waits for, such as a settlement
+// that changes no counter, goes with the next message. docs/fleet.md lists the keys.
 package valkeystore
 
 import (
@@ -22,6 +22,7 @@ import (
 
 	"github.com/valkey-io/valkey-go"
 	"go.uber.org/zap"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
@@ -51,11 +52,11 @@ type Options struct {
 
 // Store is a budget.Store on a server that other gateways may share.
 type Store struct {
-	config   Config
-	options  Options
-	clock    budget.Clock
-	log      func() *zap.Logger
-	troubles troubles
+	config  Config
+	options Options
+	clock   budget.Clock
+	log     func() *zap.Logger
+	outages outageLog
 
 	// snapshot is what Options.Import returned, until imported is set.
 	snapshot atomic.Pointer[budget.Snapshot]
@@ -63,15 +64,11 @@ type Store struct {
 
 	ctx     context.Context // ends when the store closes
 	cancel  context.CancelFunc
-	workers sync.WaitGroup
 	closed  atomic.Bool
 	closing sync.Once
 
-	// link is nil until the server has been reached and found fit.
-	link atomic.Pointer[link]
-	// tried is closed once the first attempt at that is over.
-	tried chan struct{}
-	inspector
+	checker
+	memoryFreer
 
 	settings atomic.Pointer[settings]
 	// configured asks for the settings to be applied to the ledger.
@@ -98,22 +95,30 @@ func Open(config Config, options Options) *Store {
 	options.configureWait = cmp.Or(options.configureWait, configureWait)
 	s := &Store{
 		config: config, options: options, clock: options.Clock,
-		log:   func() *zap.Logger { return options.Log().With(zap.Stringer("server", config)) },
-		tried: make(chan struct{}), configured: make(chan struct{}, 1),
+		log:     func() *zap.Logger { return options.Log().With(zap.Stringer("server", config)) },
+		checker: checker{tried: make(chan struct{})}, configured: make(chan struct{}, 1),
 	}
-	s.troubles.log = s.log
+	s.outages.log = s.log
 	s.imported.Store(options.Import == nil)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.settings.Store(&settings{retain: budget.Micros(budget.DefaultRetain.Microseconds())})
 	s.lanes.Store(&map[string]*lane{})
-	s.workers.Go(s.watch)
-	s.workers.Go(s.keepConfigured)
+	go s.keepChecking()
+	go s.keepConfigured()
 	return s
+}
+
+// lentTime returns the time that a script must use, or "" for the server's own.
+func (s *Store) lentTime() string {
+	if !s.options.lendClock {
+		return ""
+	}
+	return formatTime(s.clock().Wall)
 }
 
 var errClosed = fmt.Errorf("%w: it is closed", budget.ErrUnavailable)
 
-// lane returns the lane of a budget, which it starts if need be.
+// lane returns the lane of a budget, which it makes if need be.
 func (s *Store) lane(name string) (*lane, error) {
 	if l := (*s.lanes.Load())[name]; l != nil && !s.closed.Load() {
 		return l, nil
@@ -125,11 +130,8 @@ func (s *Store) lane(name string) (*lane, error) {
 	}
 	lanes := maps.Clone(*s.lanes.Load())
 	if lanes[name] == nil {
-		l := newLane(s, name)
-		lanes[name] = l
+		lanes[name] = newLane(s, name)
 		s.lanes.Store(&lanes)
-		s.workers.Go(func() { l.run(s.ctx) })
-		s.workers.Go(func() { l.keepUp(s.ctx) })
 	}
 	return lanes[name], nil
 }
@@ -137,6 +139,9 @@ func (s *Store) lane(name string) (*lane, error) {
 // lanesOf returns the lane of one budget, or with no name, of each in the
 // ledger. They are sorted by name.
 func (s *Store) lanesOf(ctx context.Context, name string) (lanes []*lane, _ error) {
+	if l := (*s.lanes.Load())[name]; l != nil && name != "" && !s.closed.Load() {
+		return []*lane{l}, nil
+	}
 	fields, err := s.hash(ctx, s.ledgerKey())
 	if err != nil {
 		return nil, err
@@ -160,41 +165,42 @@ func (s *Store) lanesOf(ctx context.Context, name string) (lanes []*lane, _ erro
 	return lanes, nil
 }
 
-// usable returns the link to the server, or why it may not be used.
-func (s *Store) usable(ctx context.Context) (*link, error) {
-	if link := s.link.Load(); link != nil {
-		return link, nil
+// concurrently visits all items at once. Their commands share one pipelined
+// connection, so many budgets take no more round trips than one.
+func concurrently[T any](items []T, visit func(i int, item T) error) error {
+	var visits errgroup.Group
+	for i, item := range items {
+		visits.Go(func() error { return visit(i, item) })
 	}
-	select {
-	case <-s.tried:
-	case <-ctx.Done():
-		return nil, errSlow
-	}
-	if link := s.link.Load(); link != nil {
-		return link, nil
-	}
-	return nil, *s.refusal.Load()
+	return visits.Wait()
 }
 
-// run makes one attempt at a call.
-func (s *Store) run(ctx context.Context, c *call, keys, args []string) (*reply, error) {
-	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
-	defer cancel()
-	link, err := s.usable(ctx)
-	if err != nil {
-		return nil, err
+// sharedRun runs a function once for all who ask for it at about the same time.
+// Each gets the result of a run that began after it asked.
+type sharedRun struct {
+	mu      sync.Mutex
+	started atomic.Int64
+	err     error
+}
+
+func (r *sharedRun) do(run func() error) error {
+	asked := r.started.Load()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.started.CompareAndSwap(asked, asked+1) {
+		r.err = run()
 	}
-	return c.decode(script.Exec(ctx, link.client, keys, args))
+	return r.err
 }
 
 // ask sends a command that does not go through a lane, and decodes its result.
 func ask[T any](ctx context.Context, s *Store, send func(context.Context, valkey.Client) (T, error)) (result T, err error) {
 	ctx, cancel := context.WithTimeout(ctx, budget.Patience)
 	defer cancel()
-	link, err := s.usable(ctx)
+	client, err := s.usable(ctx)
 	if err == nil {
-		if result, err = send(ctx, link.client); isDisconnect(err) {
-			result, err = send(ctx, link.client) // an idle connection may have been closed long ago
+		if result, err = send(ctx, client); isDisconnect(err) {
+			result, err = send(ctx, client) // an idle connection may have been closed long ago
 		}
 	}
 	if err != nil {
@@ -214,13 +220,30 @@ func (s *Store) hash(ctx context.Context, key string) (map[string]string, error)
 	})
 }
 
+// fields returns those of the named fields that a hash has.
+func (s *Store) fields(ctx context.Context, key string, names []string) (map[string]string, error) {
+	if len(names) == 0 {
+		return nil, nil
+	}
+	values, err := ask(ctx, s, func(ctx context.Context, c valkey.Client) ([]valkey.ValkeyMessage, error) {
+		return c.Do(ctx, c.B().Hmget().Key(key).Field(names...).Build()).ToArray()
+	})
+	fields := make(map[string]string, len(values))
+	for i := range values {
+		if value, err := values[i].ToString(); err == nil {
+			fields[names[i]] = value
+		}
+	}
+	return fields, err
+}
+
 // unavailable returns cause as the store reports it. Servers quote commands that
 // they do not know, AUTH included, so only its text is kept, without passwords.
 func (s *Store) unavailable(cause error) error {
 	if errors.Is(cause, budget.ErrUnavailable) {
 		return cause
 	}
-	if errors.Is(cause, errUnfit) {
+	if errors.Is(cause, errUnfit) || errors.Is(cause, errNoMemory) {
 		return fmt.Errorf("%w: %s: %w", budget.ErrUnavailable, s.config, cause)
 	}
 	if errors.Is(cause, context.DeadlineExceeded) {
@@ -254,21 +277,8 @@ func (s *Store) Close() (err error) {
 		s.closed.Store(true)
 		s.mu.Unlock()
 		lanes := slices.Collect(maps.Values(*s.lanes.Load()))
-		errs := make([]error, len(lanes))
-		var group sync.WaitGroup
-		for i, l := range lanes {
-			group.Go(func() { errs[i] = l.finish(s.ctx) })
-		}
-		group.Wait()
-		err = errors.Join(errs...)
+		err = concurrently(lanes, func(_ int, l *lane) error { return l.finish(s.ctx) })
 		s.cancel()
-		// A connection attempt to a frozen server cannot be called off, and need not be waited for.
-		go func() {
-			s.workers.Wait()
-			if s.client != nil {
-				s.client.Close()
-			}
-		}()
 	})
 	return err
 }

@@ -4,7 +4,6 @@ package valkeystore
 
 import (
 	"crypto/rand"
-	"os/exec"
 	"testing"
 
 	"go.uber.org/zap"
@@ -32,9 +31,6 @@ func TestStoreSuiteOnRedis(t *testing.T) {
 }
 
 func TestStoreSuiteOnValkey(t *testing.T) {
-	if _, err := exec.LookPath(valkeytest.Valkey); err != nil {
-		t.Skip("valkey-server is not on PATH, and Debian 12 has no package of it")
-	}
 	server := valkeytest.New(t, valkeytest.Valkey, noSync)
 	server.Start()
 	runSuite(t, server.URL())

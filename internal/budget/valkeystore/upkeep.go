@@ -13,13 +13,14 @@ import (
 )
 
 const (
-	// leaseBeats is for how many seconds a gateway may be silent, while the server
-	// answers, before others settle its requests in flight as uncertain.
-	leaseBeats = 5
+	// silentBeats is for how many seconds a gateway may be silent, while the server
+	// answers, before others settle its requests in flight as uncertain. That also
+	// frees its places in concurrent limits.
+	silentBeats = 5
 	// tidyBeats is how many seconds pass between two tidyings.
 	tidyBeats = 5
-	// historyEvery is the time between two prunings of the history.
-	historyEvery = 3600 * budget.Second
+	// pruneEvery is the time between two prunings of the history and the day totals.
+	pruneEvery = 3600 * budget.Second
 )
 
 // upkeep is what a lane's cleaning up remembers from one beat to the next.
@@ -28,41 +29,59 @@ type upkeep struct {
 	// silences holds the gateways that have requests in flight.
 	silences map[string]silence
 	// first is the first time on the server's wall clock and this gateway's running one.
-	first           budget.Instant
-	historyPrunedAt budget.Micros
+	first    budget.Instant
+	prunedAt budget.Micros
+	// neededAt is the last beat at which the budget was configured or had requests in flight.
+	neededAt int
 }
 
-// silence is for how many beats in a row a gateway's last call has been the same.
+// silence is for how many beats in a row a gateway's last message has been the same.
 type silence struct {
 	serial float64
 	beats  int
 }
 
-// keepUp cleans up after the budget. A step that fails is tried again later, and
-// the lane logs the outage.
+// keepUp cleans up after the budget, once a second. A step that fails is tried
+// again later, and the lane logs the outage. It stops the lane when the store
+// closes, or when the config lacks the budget and nothing is left to do.
 func (l *lane) keepUp(ctx context.Context) {
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
 	u := upkeep{lane: l}
-	for beat := 0; ; beat++ {
+	for beat := 0; !u.stopIfDone(ctx, beat); beat++ {
 		select {
 		case <-ticker.C:
 		case <-ctx.Done():
-			return
+			continue
 		}
 		l.mu.Lock()
 		l.forgetOldLocked(l.store.clock())
 		l.mu.Unlock()
-		_ = u.reap(ctx)
+		_ = u.settleAbandoned(ctx)
 		if beat%tidyBeats == 0 {
 			_ = u.tidy(ctx)
 		}
 	}
 }
 
+func (u *upkeep) stopIfDone(ctx context.Context, beat int) bool {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if len(u.configured) > 0 || u.inFlight > 0 {
+		u.neededAt = beat
+	}
+	// Another gateway's requests are watched for long enough to tell whether it has gone.
+	unneeded := beat - u.neededAt
+	done := ctx.Err() != nil || unneeded > 0 && len(u.silences) == 0 || unneeded > silentBeats+1
+	if done {
+		u.stopLocked()
+	}
+	return done
+}
+
 func (u *upkeep) tidy(ctx context.Context) error {
 	s := u.store
-	clock, state, err := u.readState(ctx)
+	clock, state, err := u.readState()
 	if err != nil {
 		return err
 	}
@@ -71,37 +90,36 @@ func (u *upkeep) tidy(ctx context.Context) error {
 		u.first = budget.Instant{Wall: clock.Wall, Running: running}
 	}
 	// A wall clock that jumps ahead while we run deletes nothing.
-	horizon := min(clock.Wall, u.first.Wall+running-u.first.Running) - s.retain()
+	now := min(clock.Wall, u.first.Wall+running-u.first.Running)
+	horizon := now - s.retain()
 	for more := true; more; {
-		if err := u.do(func(c *call) {
-			for field := range state {
-				if id, ok := parseTableField(u.name, field); ok {
-					numberIn(&c.tables, u.table(id))
-				}
+		if err := u.do(func(m *message) {
+			for _, t := range u.tablesIn(state) {
+				numberIn(&m.tables, t)
 			}
-			c.step(stepTidy).times(horizon)
+			m.step(stepTidy).times(now, horizon)
 		}, func(r *reply) { more = r.status == statusMore }); err != nil {
 			return err
 		}
 	}
-	if horizon-u.historyPrunedAt >= min(historyEvery, s.retain()) {
-		if err := u.pruneHistory(ctx, horizon); err != nil {
+	if horizon-u.prunedAt >= min(pruneEvery, s.retain()) {
+		if err := u.prune(ctx, horizon); err != nil {
 			return err
 		}
-		u.historyPrunedAt = horizon
+		u.prunedAt = horizon
 	}
 	return s.register(ctx, u.name)
 }
 
-// reap settles the requests of gateways that have gone. An outage starts the
+// settleAbandoned settles the requests of gateways that have gone. An outage starts the
 // count of their silence anew, so that they have time to come back from it.
-func (u *upkeep) reap(ctx context.Context) error {
+func (u *upkeep) settleAbandoned(ctx context.Context) error {
 	owners, err := u.owners(ctx)
 	before := u.silences
 	u.silences = map[string]silence{}
 	if len(owners) > 0 {
-		// This shows that we live, and that the others could: a server that answers
-		// may still refuse to write, as when it is out of memory.
+		// This message is our own sign of life. It also proves that the others could
+		// have sent theirs: a server that answers may still refuse to write.
 		if _, err := u.sync(); err != nil {
 			return err
 		}
@@ -111,7 +129,7 @@ func (u *upkeep) reap(ctx context.Context) error {
 		if last := before[owner.Member]; last.serial == now.serial {
 			now.beats = last.beats + 1
 		}
-		if u.silences[owner.Member] = now; now.beats >= leaseBeats {
+		if u.silences[owner.Member] = now; now.beats >= silentBeats {
 			err = errors.Join(err, u.takeOver(ctx, owner.Member))
 		}
 	}
@@ -121,14 +139,7 @@ func (u *upkeep) reap(ctx context.Context) error {
 // takeOver settles a silent gateway's requests. That happens once whoever does
 // it, and the claim is so that it is also reported once.
 func (l *lane) takeOver(ctx context.Context, owner string) error {
-	claimed, err := ask(ctx, l.store, func(ctx context.Context, c valkey.Client) (bool, error) {
-		err := c.Do(ctx, c.B().Set().Key(owner+":claim").Value("1").Nx().ExSeconds(leaseBeats).Build()).Error()
-		if valkey.IsValkeyNil(err) {
-			return false, nil
-		}
-		return true, err
-	})
-	if err != nil || !claimed {
+	if claimed, err := l.swapMemo(memoClaim+owner, "", "1", silentBeats*budget.Second); err != nil || !claimed {
 		return err
 	}
 	n, err := l.closeFlights(ctx, owner)
@@ -160,22 +171,7 @@ func (l *lane) closeFlights(ctx context.Context, owner string) (int, error) {
 	}
 	slices.SortFunc(open, func(a, b reservation) int { return a.position().compare(b.position()) })
 	l.settleAll(open, budget.Uncertain)
-	return len(open), l.do(func(c *call) { numberIn(&c.owners, owner) }, nil)
-}
-
-func (l *lane) pruneHistory(ctx context.Context, horizon budget.Micros) error {
-	_, err := ask(ctx, l.store, func(ctx context.Context, c valkey.Client) (int64, error) {
-		fields, err := c.Do(ctx, c.B().Hkeys().Key(l.keys.history).Build()).AsStrSlice()
-		fields = slices.DeleteFunc(fields, func(field string) bool {
-			start, _, _ := parseHistoryField(field)
-			return start >= budget.HourOf(horizon)
-		})
-		if len(fields) == 0 {
-			return 0, err
-		}
-		return c.Do(ctx, c.B().Hdel().Key(l.keys.history).Field(fields...).Build()).AsInt64()
-	})
-	return err
+	return len(open), l.do(func(m *message) { numberIn(&m.owners, owner) }, nil)
 }
 
 // finish writes what the lane has put off, and settles what is still open.
@@ -187,7 +183,7 @@ func (l *lane) finish(ctx context.Context) error {
 		return nil
 	}
 	var self string
-	if err := l.do(func(c *call) { self = c.owners[0] }, nil); err != nil {
+	if err := l.do(func(m *message) { self = m.owners[0] }, nil); err != nil {
 		return err
 	}
 	if open {

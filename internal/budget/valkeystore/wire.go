@@ -37,11 +37,18 @@ func (p *packer) times(times ...budget.Micros) {
 // amount appends an I4i4: the low half and the high half.
 func (p *packer) amount(a budget.Amount) { *p = binary.LittleEndian.AppendUint64(*p, uint64(a)) }
 
-// text appends an I4c0.
-func (p *packer) text(s string) {
-	p.count(len(s))
-	*p = append(*p, s...)
+// text appends an I4c0, which is all the pieces joined.
+func (p *packer) text(pieces ...string) {
+	p.count(0)
+	start := len(*p)
+	for _, piece := range pieces {
+		*p = append(*p, piece...)
+	}
+	binary.LittleEndian.PutUint32((*p)[start-4:], uint32(len(*p)-start))
 }
+
+// decodeAmount reads an amount, or 0 from no data.
+func decodeAmount(data string) budget.Amount { return (&unpacker{data: data}).amount() }
 
 // unpacker reads what Lua's struct library or a packer wrote. Past the end of
 // its data, it returns zeros and is broken.
@@ -79,7 +86,7 @@ func (u *unpacker) err() error {
 // serverClock is the time of a budget, as the script keeps it.
 type serverClock struct {
 	budget.Instant
-	// serial orders the calls. It is the server's time, made to rise with each.
+	// serial orders the messages. It is the server's time, made to rise with each.
 	serial budget.Micros
 	// Slots born in this range of serials were dated by a clock that ran behind.
 	// Those that expire after suspectAfter count until suspectShift past their fading.
@@ -109,7 +116,7 @@ func decodeCounter(slots []budget.Slot, data string, clock *serverClock) (reveal
 		s.Expires, s.Fades, s.Member = u.time(), u.time(), uint64(u.time())
 		u.count() // its window
 		s.Used, s.Held = u.amount(), u.amount()
-		if s.Born >= clock.suspectFrom && s.Born < clock.suspectTo && s.Expires > clock.suspectAfter {
+		if s.Born >= clock.suspectFrom && s.Born < clock.suspectTo && s.Expires > clock.suspectAfter && s.Expires < budget.Never {
 			s.Expires = max(s.Expires, s.Fades+clock.suspectShift)
 		}
 		slots = append(slots, s)

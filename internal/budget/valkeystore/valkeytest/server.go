@@ -29,6 +29,8 @@ const (
 type Server struct {
 	// Addr is its host and port, and Dir holds its data.
 	Addr, Dir string
+	// User and Password, if set, are those with which its methods connect.
+	User, Password string
 
 	t       harness.T
 	program string
@@ -129,7 +131,7 @@ func (s *Server) signal(signal syscall.Signal) {
 
 func (s *Server) try(command ...string) (valkey.ValkeyMessage, error) {
 	client, err := valkey.NewClient(valkey.ClientOption{
-		InitAddress: []string{s.Addr}, ForceSingleClient: true, DisableCache: true, DisableRetry: true,
+		InitAddress: []string{s.Addr}, Username: s.User, Password: s.Password, ForceSingleClient: true, DisableCache: true, DisableRetry: true,
 		PipelineMultiplex: -1, RingScaleEachConn: 1, ReadBufferEachConn: 4096, WriteBufferEachConn: 4096,
 	})
 	if err != nil {

@@ -66,15 +66,20 @@ type Replicated struct {
 // Replicate starts a Replicated, and returns once it could fail over.
 func Replicate(t harness.T) Replicated {
 	t.Helper()
-	r := Replicated{Primary: Start(t)}
-	host, port, _ := net.SplitHostPort(r.Primary.Addr)
-	r.Replica = Start(t, "replicaof "+host+" "+port)
-	r.Replica.Await("master_link_status:up", "INFO", "replication")
-	r.Sentinel = create(t, Redis, []string{
+	primary := Start(t)
+	return Watch(primary, Start(t, "replicaof "+strings.Replace(primary.Addr, ":", " ", 1)))
+}
+
+// Watch starts a Sentinel, with more lines of config, and returns once it could promote the replica.
+func Watch(primary, replica *Server, config ...string) Replicated {
+	r := Replicated{Primary: primary, Replica: replica}
+	host, port, _ := net.SplitHostPort(primary.Addr)
+	replica.Await("master_link_status:up", "INFO", "replication")
+	r.Sentinel = create(primary.t, Redis, append([]string{
 		fmt.Sprintf("sentinel monitor %s %s %s 1", MasterSet, host, port),
 		fmt.Sprintf("sentinel down-after-milliseconds %s 3000", MasterSet),
 		fmt.Sprintf("sentinel failover-timeout %s 5000", MasterSet),
-	}, "--sentinel")
+	}, config...), "--sentinel")
 	r.Sentinel.Start()
 	r.Sentinel.Await("master-link-status:ok", "SENTINEL", "REPLICAS", MasterSet)
 	return r

@@ -8,17 +8,17 @@ import (
 	"go.uber.org/zap"
 )
 
-// troubles logs when the store stops working, and when it works again, however
+// outageLog logs when the store stops working, and when it works again, however
 // many lanes notice.
-type troubles struct {
+type outageLog struct {
 	log      func() *zap.Logger
 	mu       sync.Mutex
 	sources  map[any]bool
 	loggedAt time.Time
-	unfit    string // the last such cause that was logged
+	unfit    string // the last logged reason to refuse the server
 }
 
-func (t *troubles) begin(source any, err error) {
+func (t *outageLog) begin(source any, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	newlyUnfit := errors.Is(err, errUnfit) && err.Error() != t.unfit
@@ -35,7 +35,7 @@ func (t *troubles) begin(source any, err error) {
 	t.sources[source] = true
 }
 
-func (t *troubles) end(source any) {
+func (t *outageLog) end(source any) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if !t.sources[source] {

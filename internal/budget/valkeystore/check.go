@@ -18,10 +18,10 @@ import (
 )
 
 // format is the version of the ledger's layout on the server.
-const format = 1
+const format = 2
 
-// inspectEvery is how often the server's settings and the ledger are checked.
-const inspectEvery = time.Second
+// checkEvery is how often the server's settings and the ledger are checked.
+const checkEvery = time.Second
 
 // The fields of the ledger's own hash. The last ends in the name of a budget.
 const (
@@ -33,86 +33,112 @@ const (
 
 func (s *Store) ledgerKey() string { return s.config.prefix + ":ledger" }
 
-// ledgerScript returns the ledger's hash, which it creates if there is none.
-var ledgerScript = valkey.NewLuaScript(`
+// ledgerScript returns the ledger's hash, and in its field "found" the format that
+// the hash had. It creates the hash if there is none, and upgrades one of format 1.
+var ledgerScript = valkey.NewLuaScript(`#!lua flags=allow-oom
+local found = redis.call('HGET', KEYS[1], 'format') or ''
 if redis.call('HEXISTS', KEYS[1], 'secret') == 0 then
   local time = redis.call('TIME')
   local created = ARGV[3] ~= '' and ARGV[3] or string.format('%d%06d', time[1], time[2])
   redis.call('HSET', KEYS[1], 'format', ARGV[1], 'secret', ARGV[2], 'created', created)
-  return {'format', ARGV[1], 'secret', ARGV[2], 'created', created, 'new', '1'}
+elseif found == '1' then
+  redis.call('HSET', KEYS[1], 'format', ARGV[1])
 end
-return redis.call('HGETALL', KEYS[1])`)
+return {'found', found, unpack(redis.call('HGETALL', KEYS[1]))}`)
 
 // errUnfit is wrapped by the reasons not to use a server that does answer.
 var errUnfit = errors.New("the server is refused")
 
-// link is a server that has been found fit.
-type link struct{ client valkey.Client }
+// checker is the part of a Store that checks the server and the ledger.
+type checker struct {
+	// fit is the client, once the server has passed a check and until it is found
+	// unfit. Otherwise it is nil, and whyNot says why.
+	fit    atomic.Pointer[valkey.Client]
+	whyNot atomic.Pointer[error]
+	// tried is closed once the first check is over.
+	tried     chan struct{}
+	triedOnce sync.Once
 
-// inspector is the part of a Store that checks the server and the ledger.
-type inspector struct {
 	hasher atomic.Pointer[budget.Hasher]
-	// refusal is why Store.link is nil.
-	refusal atomic.Pointer[error]
 	// ledger is the ledger's hash, as it was last seen.
 	ledger atomic.Pointer[map[string]string]
 
-	inspecting sync.Mutex
-	client     valkey.Client
-	advised    bool
-	triedOnce  sync.Once
+	checking sharedRun // guards the rest
+	client   valkey.Client
+	advised  bool
 }
 
-func (s *Store) watch() {
-	for {
-		wait := inspectEvery
-		if s.inspect(s.ctx) != nil {
+// usable returns the client, or why the server may not be used.
+func (c *checker) usable(ctx context.Context) (valkey.Client, error) {
+	if client := c.fit.Load(); client != nil {
+		return *client, nil
+	}
+	select {
+	case <-c.tried:
+	case <-ctx.Done():
+		return nil, errSlow
+	}
+	if client := c.fit.Load(); client != nil {
+		return *client, nil
+	}
+	return nil, *c.whyNot.Load()
+}
+
+// keepChecking checks the server until the store closes, and then disconnects.
+func (s *Store) keepChecking() {
+	for s.ctx.Err() == nil {
+		wait := checkEvery
+		if s.check() != nil {
 			wait = 2 * retryEvery
 		}
 		select {
 		case <-time.After(wait):
 		case <-s.ctx.Done():
-			return
 		}
+	}
+	s.checking.mu.Lock()
+	defer s.checking.mu.Unlock()
+	if s.client != nil {
+		s.client.Close()
 	}
 }
 
-// inspect connects, checks the server's settings and reads the ledger. Once that
-// has worked, only a server that is unfit takes the link away: when one node of
-// a cluster is down, the budgets on the others go on.
-func (s *Store) inspect(ctx context.Context) error {
-	s.inspecting.Lock()
-	defer s.inspecting.Unlock()
-	defer s.triedOnce.Do(func() { close(s.tried) })
-	err := s.readImport()
-	if err == nil {
-		err = s.connect()
-	}
-	if err == nil {
-		err = s.checkServers(ctx)
-	}
-	if err == nil {
-		err = s.readLedger(ctx)
-	}
-	if err == nil {
-		s.link.CompareAndSwap(nil, &link{s.client})
-		s.troubles.end(s)
-		return nil
-	}
-	err = s.unavailable(err)
-	s.refusal.Store(&err)
-	if errors.Is(err, errUnfit) {
-		s.link.Store(nil)
-	}
-	if s.link.Load() == nil && ctx.Err() == nil {
-		s.troubles.begin(s, err)
-	}
-	return err
+// check connects, checks the server's settings and reads the ledger. Once that has
+// worked, a server that is silent stays in use, and only an unfit one does not:
+// when one node of a cluster is down, the budgets on the others go on.
+func (s *Store) check() error {
+	return s.checking.do(func() error {
+		defer s.triedOnce.Do(func() { close(s.tried) })
+		err := s.readImport()
+		if err == nil {
+			err = s.connect()
+		}
+		if err == nil {
+			err = s.checkServers(s.ctx)
+		}
+		if err == nil {
+			err = s.readLedger(s.ctx)
+		}
+		if err == nil {
+			s.fit.Store(new(s.client))
+			s.outages.end(s)
+			return nil
+		}
+		err = s.unavailable(err)
+		s.whyNot.Store(&err)
+		if errors.Is(err, errUnfit) {
+			s.fit.Store(nil)
+		}
+		if s.fit.Load() == nil && s.ctx.Err() == nil {
+			s.outages.begin(s, err)
+		}
+		return err
+	})
 }
 
 func (s *Store) connect() error {
-	if s.client != nil {
-		return nil
+	if s.client != nil || s.ctx.Err() != nil {
+		return s.ctx.Err()
 	}
 	client, err := valkey.NewClient(s.config.client)
 	if err == nil {
@@ -176,7 +202,10 @@ func (s *Store) checkServer(ctx context.Context, address string, node valkey.Cli
 	case appendOnly == "no":
 		s.log().Warn("the server has appendonly no, which require_aof=false allows; a restart without a replica to take over refills every budget",
 			zap.String("node", address))
-	case settings["appendfsync"] != "" && settings["appendfsync"] != "always":
+	case settings["appendfsync"] == "":
+		s.log().Warn("appendfsync cannot be checked, because CONFIG GET is not allowed; unless it is always, the server's last charges are lost if its machine fails",
+			zap.String("node", address))
+	case settings["appendfsync"] != "always":
 		s.log().Warn("the server's last charges are lost if its machine fails; set appendfsync always",
 			zap.String("node", address), zap.String("appendfsync", settings["appendfsync"]))
 	}
@@ -229,7 +258,7 @@ func (s *Store) readLedger(ctx context.Context) error {
 	if seen := s.ledger.Load(); seen != nil {
 		before = *seen
 	}
-	secret, created := before[fieldSecret], ""
+	secret := before[fieldSecret]
 	if snapshot := s.snapshot.Load(); secret == "" && snapshot != nil {
 		secret = string(snapshot.Secret)
 	} else if secret == "" {
@@ -237,10 +266,7 @@ func (s *Store) readLedger(ctx context.Context) error {
 		rand.Read(random)
 		secret = string(random)
 	}
-	if s.options.lendClock {
-		created = formatTime(s.clock().Wall)
-	}
-	fields, err := ledgerScript.Exec(ctx, s.client, []string{s.ledgerKey()}, []string{strconv.Itoa(format), secret, created}).AsStrMap()
+	fields, err := ledgerScript.Exec(ctx, s.client, []string{s.ledgerKey()}, []string{strconv.Itoa(format), secret, s.lentTime()}).AsStrMap()
 	if err != nil {
 		return err
 	}
@@ -250,7 +276,9 @@ func (s *Store) readLedger(ctx context.Context) error {
 	switch {
 	case before != nil && fields[fieldCreated] != before[fieldCreated]:
 		s.log().Error("the server has come back empty, so budgets have been refilled; restore it from a backup, or pause them", zap.String("prefix", s.config.prefix))
-	case fields["new"] != "" && s.imported.Load():
+	case fields["found"] == "1":
+		s.log().Info("the ledger has been upgraded to format 2; gateways of an earlier version now answer spending requests with 503", zap.String("prefix", s.config.prefix))
+	case fields["found"] == "" && s.imported.Load():
 		s.log().Warn("created a new, empty ledger; if there was one before, every budget has just been refilled", zap.String("prefix", s.config.prefix))
 	}
 	s.ledger.Store(&fields)
@@ -269,15 +297,19 @@ func (s *Store) register(ctx context.Context, name string) error {
 	return s.setInLedger(ctx, fieldBudget+name, "1")
 }
 
+// setScript is HSET, also on a server that is out of memory.
+var setScript = valkey.NewLuaScript(`#!lua flags=allow-oom
+return redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])`)
+
 func (s *Store) setInLedger(ctx context.Context, field, value string) error {
 	_, err := ask(ctx, s, func(ctx context.Context, c valkey.Client) (int64, error) {
-		return c.Do(ctx, c.B().Hset().Key(s.ledgerKey()).FieldValue().FieldValue(field, value).Build()).AsInt64()
+		return setScript.Exec(ctx, c, []string{s.ledgerKey()}, []string{field, value}).AsInt64()
 	})
 	return err
 }
 
-// budgetCreated follows the making of a budget's state. In a cluster, that can be
-// lost while the ledger's hash, on another node, is not.
+// budgetCreated logs an error if a budget whose state has just been made had one
+// before. In a cluster, that can be lost while the ledger's hash, on another node, is not.
 func (s *Store) budgetCreated(name string, known bool, at budget.Micros) {
 	registered := (*s.ledger.Load())[fieldBudget+name] != ""
 	if known || registered {
@@ -286,7 +318,7 @@ func (s *Store) budgetCreated(name string, known bool, at budget.Micros) {
 	}
 	if registered {
 		// The time of creation is what monitoring watches. The log has said it all if this fails.
-		s.workers.Go(func() { _ = s.setInLedger(s.ctx, fieldCreated, formatTime(at)) })
+		go func() { _ = s.setInLedger(s.ctx, fieldCreated, formatTime(at)) }()
 	}
 }
 
