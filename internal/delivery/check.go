@@ -43,6 +43,45 @@ func Proxies(server *caddyhttp.Server) (proxies []*reverseproxy.Handler) {
 	return proxies
 }
 
+// Guards returns, for each proxy in a server's handle_errors routes, the budgets
+// at the top level of the same site. An error that comes before such a budget, as
+// a failed login does, brings a request to the proxy that the budget has not seen.
+func Guards(server *caddyhttp.Server) map[*reverseproxy.Handler][]Budget {
+	root, guards := serverSteps(server), map[*reverseproxy.Handler][]Budget{}
+	if len(root.fallbacks) == 0 {
+		return nil
+	}
+	budgets := map[string][]Budget{}
+	for _, site := range root.inner {
+		all := walk{avoid: func(s *step) bool { return s.route != nil && (len(s.route.MatcherSets) > 0 || s.route.Group != "") }}
+		all.through(site.inner)
+		for _, s := range all.passed {
+			if b, ok := s.handler.(Budget); ok {
+				budgets[siteAddress(site)] = append(budgets[siteAddress(site)], b)
+			}
+		}
+	}
+	for _, site := range root.fallbacks[0].inner {
+		for s := range site.all {
+			if proxy := s.upstream(); proxy != nil {
+				guards[proxy] = append(guards[proxy], budgets[siteAddress(site)]...)
+			}
+		}
+	}
+	return guards
+}
+
+// siteAddress returns the hosts and paths of a top-level route, which its error route has too.
+func siteAddress(site *step) string {
+	var hosts []string
+	for _, matcher := range slices.Concat(site.route.MatcherSets...) {
+		if m, ok := matcher.(*caddyhttp.MatchHost); ok {
+			hosts = append(hosts, *m...)
+		}
+	}
+	return strings.Join(hosts, " ") + fmt.Sprint(pathsOf(site.route.MatcherSets))
+}
+
 // Check fails if the routes of a provisioned server make a budget miscount in a
 // way that cannot be followed at run time. The error names the fix.
 //

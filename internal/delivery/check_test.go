@@ -255,3 +255,17 @@ func TestAnAuthCheckIsKnownByItsConfig(t *testing.T) {
 		}
 	}
 }
+
+func TestAProxyInHandleErrorsIsGuardedByTheBudgetsOfItsSite(t *testing.T) {
+	for site, want := range map[string]int{
+		"LOGIN; budget; route { budget }; UP; handle_errors 401 { OTHER }": 2,
+		"handle /a { budget; UP }; handle_errors { OTHER }":                0,
+		"UP; handle_errors { OTHER } || http://b.test { budget; UP }":      0,
+	} {
+		server := provisionSite(t, site)
+		proxies := Proxies(server)
+		if got := len(Guards(server)[proxies[len(proxies)-1]]); got != want {
+			t.Errorf("%s: %d budgets guard the proxy, want %d", site, got, want)
+		}
+	}
+}
