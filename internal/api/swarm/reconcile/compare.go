@@ -118,50 +118,46 @@ func (c *comparison) indexClaims() {
 // that none of them can explain.
 func (c *comparison) explain(b batch) *big.Int {
 	known := c.Batches[digest(b.id)]
-	fresh, seen := known.Amount == nil, cmp.Or(known.Waits, c.now)
+	fresh, diluted := known.fresh(), false
 	rest := less(b.amount, cmp.Or(known.Amount, new(big.Int)))
-	// Only a request that began before we saw the change can have made it.
-	inFlight := func(claim *claim) bool { return claim.is(budget.Pending) && claim.entry.At <= seen }
-	waits, diluted := false, false
+	// open is the part that a request in flight may explain. It is judged again next time.
+	open := new(big.Int)
 	for _, claim := range c.byBatch[b.id] {
 		switch {
 		case claim.operation == opDilute:
 			if diluted = true; b.depth >= claim.depth && !claim.is(budget.Pending) {
 				c.settle(claim, b)
 			}
-		case claim.is(budget.Pending):
-			waits = waits || inFlight(claim) && rest.Sign() > 0
 		case claim.buys():
 			if fresh {
-				rest = less(rest, cmp.Or(claim.amount, rest))
+				rest, fresh = less(rest, cmp.Or(claim.amount, rest)), false
 			}
-			fresh = false
 			c.settle(claim, b)
-		case claim.amount != nil && claim.amount.Cmp(rest) <= 0 && !waits:
+		case claim.amount == nil || claim.amount.Cmp(rest) > 0:
+		case claim.is(budget.Pending):
+			rest, open = less(rest, claim.amount), sum(open, claim.amount)
+		default:
 			rest = less(rest, claim.amount)
 			c.settle(claim, b)
 		}
 	}
-	if fresh && !waits {
-		candidates := c.nameless[rest.String()]
-		i := slices.IndexFunc(candidates, func(claim *claim) bool {
-			return !claim.done && claim.entry.At <= seen && (claim.depth == b.depth || diluted && claim.depth < b.depth)
-		})
-		if waits = i >= 0 && candidates[i].is(budget.Pending); i >= 0 && !waits {
-			rest = new(big.Int)
-			c.settle(candidates[i], b)
+	seen := cmp.Or(known.Waits, c.now)
+	known = knownBatch{Depth: b.depth}
+	// Only a request that began before the batch was first seen can have bought it.
+	buyers := c.nameless[rest.String()]
+	if i := slices.IndexFunc(buyers, func(claim *claim) bool {
+		return fresh && !claim.done && claim.entry.At <= seen && (claim.depth == b.depth || diluted && claim.depth < b.depth)
+	}); i >= 0 {
+		if buyers[i].is(budget.Pending) {
+			known.Waits, open = seen, sum(open, rest)
+		} else {
+			c.settle(buyers[i], b)
 		}
+		rest = new(big.Int)
 	}
-	if !waits {
-		c.Batches[digest(b.id)] = knownBatch{Amount: b.amount, Depth: b.depth}
-		return rest
-	}
-	known = knownBatch{Depth: known.Depth, Waits: seen}
-	if !fresh {
-		known.Amount = less(b.amount, rest)
-	}
-	c.Batches[digest(b.id)], c.waiting = known, sum(c.waiting, price(rest, b.depth))
-	return new(big.Int)
+	known.Amount = less(b.amount, open)
+	c.Batches[digest(b.id)], c.waiting = known, sum(c.waiting, price(open, b.depth))
+	return rest
 }
 
 // settle notes that Bee's record shows what a claim paid for.
@@ -178,7 +174,7 @@ func (c *comparison) settle(claim *claim, b batch) {
 // spentAround journals an amount of a batch that no claim explains.
 func (c *comparison) spentAround(b batch, before knownBatch, amount *big.Int) {
 	operation, least := opTopUp, before.Depth
-	if before.Amount == nil {
+	if before.fresh() {
 		operation, least = opBuy, minDepth
 	}
 	// The batch may have been diluted since it was paid for. Then the balance tells.
@@ -196,7 +192,7 @@ func (c *comparison) spentAround(b batch, before knownBatch, amount *big.Int) {
 		c.Transfer = less(c.Transfer, plur) // journalled already, before Bee listed it
 		return
 	}
-	c.Fall = less(c.Fall, plur)
+	c.Fall, c.Suspect = less(c.Fall, plur), less(c.Suspect, plur)
 	c.outside(plur, budget.Details{
 		{Name: detailOperation, Value: operation}, {Name: detailBatch, Value: b.id},
 		{Name: detailDepth, Value: strconv.Itoa(depth)}, {Name: detailAmount, Value: amount.String()},

@@ -50,14 +50,17 @@ type state struct {
 }
 
 type knownBatch struct {
-	// Amount is nil while it is open who bought the batch.
+	// Amount is as much of the batch's as is accounted for.
 	Amount *big.Int `json:"amount,omitempty"`
 	Depth  int      `json:"depth"`
-	// Waits is since when a request in flight may explain more of the batch.
+	// Waits is since when a request in flight may be the one that bought it.
 	Waits budget.Micros `json:"waits,omitempty"`
 	// Gone is since when Bee has not listed it.
 	Gone budget.Micros `json:"gone,omitempty"`
 }
+
+// fresh reports whether the batch's purchase is still to be accounted for.
+func (k knownBatch) fresh() bool { return k.Amount == nil || k.Waits != 0 }
 
 // digest keeps the state short, and free of batch ids.
 func digest(text string) string {
