@@ -5,8 +5,6 @@ package valkeystore
 import (
 	"fmt"
 	"math/rand/v2"
-	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -126,8 +124,8 @@ func TestGatewaysWhoseClocksDifferAgreeOnTheWindow(t *testing.T) {
 	}
 }
 
-// callsOf returns how many calls the gateway has made for the budget.
-func callsOf(g gateway) (calls int64) {
+// messagesOf returns how many messages the gateway has sent for the budget.
+func messagesOf(g gateway) (calls int64) {
 	l, _ := g.lane("api")
 	must(g.t, l.do(func(*message) { calls = l.seq }, nil))
 	return calls
@@ -142,22 +140,22 @@ func TestAnAdmittedRequestTakesOneRoundTripWhichOthersShare(t *testing.T) {
 
 	// Upkeep and settlements that found no ride add a few calls each second.
 	background := func(since time.Time) int { return 6 + int(8*time.Since(since).Seconds()) }
-	start, before := time.Now(), server.ScriptCalls()
+	start, before := time.Now(), server.Calls("eval")
 	for i := range 100 {
 		g.admit(charge(caller, fmt.Sprint(i), one), charge(ceiling, "", one))
 	}
-	if calls := server.ScriptCalls() - before; calls < 100 || calls > 100+background(start) {
+	if calls := server.Calls("eval") - before; calls < 100 || calls > 100+background(start) {
 		t.Errorf("100 requests in a row took %d calls", calls)
 	}
 
 	relay.delay.Store(int64(100 * time.Millisecond))
-	before = server.ScriptCalls()
+	before = server.Calls("eval")
 	var group sync.WaitGroup
 	for i := range 200 {
 		group.Go(func() { g.admit(charge(caller, fmt.Sprint(i), one), charge(ceiling, "", one)) })
 	}
 	group.Wait()
-	if calls := server.ScriptCalls() - before; calls > 30 {
+	if calls := server.Calls("eval") - before; calls > 30 {
 		t.Errorf("200 requests at once took %d calls", calls)
 	}
 }
@@ -170,7 +168,7 @@ func TestAFloodIsRefusedLocallyAndRoomFromElsewhereIsNoticedWithinASecond(t *tes
 	refusals := 0
 	flood := func(what string, key func(int) string, mostCalls int64) {
 		t.Helper()
-		start, before := time.Now(), callsOf(flooded)
+		start, before := time.Now(), messagesOf(flooded)
 		for i := range 5000 {
 			r := request(charge(caller, key(i), one), charge(ceiling, "", one))
 			if reservation, _ := flooded.Reserve(t.Context(), r); reservation != nil {
@@ -179,7 +177,7 @@ func TestAFloodIsRefusedLocallyAndRoomFromElsewhereIsNoticedWithinASecond(t *tes
 			flooded.NoteRefusal(r)
 			refusals++
 		}
-		if calls := callsOf(flooded) - before; calls > mostCalls+int64(8*time.Since(start).Seconds()) {
+		if calls := messagesOf(flooded) - before; calls > mostCalls+int64(8*time.Since(start).Seconds()) {
 			t.Errorf("%s: 5000 refusals took %d calls", what, calls)
 		}
 	}
@@ -234,7 +232,7 @@ func TestTheRequestsOfAKilledGatewayAreJournalledAsUncertainOnce(t *testing.T) {
 	killed.kill()
 	survivor.wantOutcomes("[pending:3]")
 
-	harness.Eventually(t, "the lease to end", func() bool { return recovered.Load() > 0 })
+	harness.Eventually(t, "its silence to be noticed", func() bool { return recovered.Load() > 0 })
 	must(t, settle(t, reservation, r, budget.Refunded)) // a gateway that lives keeps its requests
 	survivor.wantOutcomes("[refunded:1 uncertain:2]")
 	if s := survivor.standing(charge(l, "k", 2*one)); s.Used != 3*one || s.InFlight {
@@ -246,7 +244,7 @@ func TestTheRequestsOfAKilledGatewayAreJournalledAsUncertainOnce(t *testing.T) {
 	}
 }
 
-func TestAnOutageLongerThanTheLeaseVoidsNoRefund(t *testing.T) {
+func TestAnOutageLongerThanAGatewayMayBeSilentVoidsNoRefund(t *testing.T) {
 	t.Parallel()
 	server, l := valkeytest.Start(t), hourly("n", 4*one)
 	relay := newRelay(t, server.Addr)
@@ -271,10 +269,7 @@ func TestASettlementThatComesAfterAnotherGatewaysOnlyAddsCost(t *testing.T) {
 	late, other := open(t, server.URL(), Options{}, l), open(t, server.URL(), Options{}, l)
 	refund, refunded := late.admit(charge(l, "", 2*one))
 	costly, cost := late.admit(charge(l, "", one))
-	lane, _ := other.lane("api")
-	owners, err := lane.owners(t.Context())
-	must(t, err)
-	must(t, lane.takeOver(t.Context(), owners[0].Member))
+	other.takeOverAll()
 
 	must(t, settle(t, refund, refunded, budget.Refunded))
 	cost.Charges[0].Final = 10 * one
@@ -297,80 +292,77 @@ func TestUseIsCarriedOverWhenGatewaysChangeAWindowOneByOne(t *testing.T) {
 	}
 }
 
-func TestEveryKeyHasThePrefixAndAllButTheLastingOnesExpire(t *testing.T) {
+func TestAKilledGatewayLeavesItsDetailsAndWhatGrewOrWasRenewedAndFreesItsPlaces(t *testing.T) {
 	t.Parallel()
-	server, l, brief := valkeytest.Start(t), hourly("n", 9*one, budget.ByIP), hourly("brief", 9*one, budget.ByIP)
-	brief.Window = budget.RollingWindow(time.Second)
-	g := open(t, server.URL()+"?prefix=staging", Options{}, l, brief)
-	reservation, r := g.admit(charge(l, "a", one))
-	must(t, settle(t, reservation, r, budget.Refunded))
-	g.mustSpend(charge(l, "a", one))
-	g.admit(charge(l, "b", one))
+	server, clock := valkeytest.Start(t), storetest.NewClock(time.Now())
+	bytes, slots := hourly("bytes", 100*one), windowed(hourly("slots", one), budget.ConcurrentWindow())
+	options := Options{Clock: clock.Now, lendClock: true}
+	killed, survivor := open(t, server.URL(), options, bytes, slots), open(t, server.URL(), options, bytes, slots)
+	r := request(charge(bytes, "", 10*one), charge(slots, "", one))
+	r.Details = budget.Details{{Name: "model", Value: "m"}}
+	reservation, err := killed.Reserve(t.Context(), r)
+	must(t, err)
+	clock.Advance(30 * time.Minute)
+	_, err = reservation.Renew(t.Context())
+	must(t, err)
+	for range 3 {
+		_, err = reservation.Grow(t.Context(), 0, 5*one)
+		must(t, err)
+		clock.Advance(time.Minute)
+	}
+	killed.kill()
+	survivor.wantUsed(slots, "", one)
 
-	var lasting []string
-	for _, key := range server.Keys() {
-		if !strings.HasPrefix(key, "staging:") {
-			t.Errorf("%s lacks the prefix", key)
-		}
-		if server.Do("TTL", key).(int64) < 0 {
-			lasting = append(lasting, key)
-		}
+	harness.Eventually(t, "the place to be freed", func() bool { return survivor.standing(charge(slots, "", one)).Verdict == budget.Fits })
+	clock.Advance(45 * time.Minute)
+	if s := survivor.standing(charge(bytes, "", 76*one)); s.Used != 25*one || s.InFlight {
+		t.Errorf("the counter stands at %+v", s)
 	}
-	if slices.Sort(lasting); !slices.Equal(lasting, []string{"staging:ledger", "staging:{api.}:state"}) {
-		t.Errorf("these never expire: %q", lasting)
-	}
-	open(t, server.URL(), Options{}, l).wantUsed(l, "a", 0)
-
-	var group sync.WaitGroup
-	for i := range 2500 {
-		group.Go(func() { g.admit(charge(brief, fmt.Sprint(i), one)) })
-	}
-	group.Wait()
-	harness.Eventually(t, "faded counters to be deleted", func() bool {
-		return !slices.ContainsFunc(server.Keys(), func(key string) bool { return strings.Contains(key, ":brief:") })
-	})
-}
-
-func TestTheJournalDropsRefundsFirstAtItsCapAndThenTheOldest(t *testing.T) {
-	t.Parallel()
-	l := hourly("n", budget.Unlimited)
-	g := open(t, valkeytest.Start(t).URL(), Options{journalCap: 10}, l)
-	write := func(n int, outcome budget.Outcome) {
-		for range n {
-			reservation, r := g.admit(charge(l, "", one))
-			must(t, settle(t, reservation, r, outcome))
-		}
-	}
-	write(3, budget.Uncertain)
-	write(20, budget.Refunded)
-	write(5, budget.Kept)
-	if got := g.outcomes(); got != "[kept:5 refunded:1 uncertain:3]" && got != "[kept:5 refunded:2 uncertain:3]" {
-		t.Fatalf("the journal has %s", got)
-	}
-	write(20, budget.Kept)
-	if got := g.outcomes(); got != "[kept:9]" && got != "[kept:10]" {
-		t.Fatalf("the journal has %s", got)
+	entries, _, err := survivor.Journal(t.Context(), budget.JournalQuery{Count: 5})
+	if must(t, err); len(entries) != 1 || entries[0].Cost != 25*one || entries[0].Outcome != budget.Uncertain || entries[0].Details.Get("model") != "m" {
+		t.Errorf("the journal has %+v", entries)
 	}
 }
 
-func TestWhatIsPastTheRetentionIsDeletedFromTheServer(t *testing.T) {
+func TestALimitIsRefusingAtEveryGatewayUntilAnyMakesRoom(t *testing.T) {
 	t.Parallel()
-	server, l := valkeytest.Start(t), hourly("n", budget.Unlimited)
-	clock := storetest.NewClock(time.Now())
-	g := open(t, server.URL(), Options{Clock: clock.Now, lendClock: true}, l)
-	g.mustSpend(charge(l, "", one))
-	g.wantOutcomes("[kept:1]")
-	lane, _ := g.lane("api")
-	u := upkeep{lane: lane}
-	wantKept := func(when string, want int64) {
-		must(t, u.tidy(t.Context()))
-		if chunks, history := server.Do("XLEN", lane.keys.shelves[budget.ShelfCharges]), server.Do("EXISTS", lane.keys.history); chunks != want || history != want {
-			t.Errorf("%s: %d chunks of journal and %d histories, want %d of each", when, chunks, history, want)
-		}
+	server, l := valkeytest.Start(t), hourly("n", 5*one)
+	first, second := open(t, server.URL(), Options{}, l), open(t, server.URL(), Options{}, l)
+	becomes := func(g gateway, limits int) {
+		t.Helper()
+		harness.Eventually(t, fmt.Sprint(limits, " limits to be refusing"), func() bool {
+			state, err := g.State(t.Context(), "api")
+			return err == nil && len(state.Refusing) == limits
+		})
 	}
-	wantKept("at first", 1)
-	clock.Advance(budget.DefaultRetain - time.Hour)
-	wantKept("within the retention", 1)
-	clock.Advance(3 * time.Hour)
-	wantKept("past it", 0)
+	first.mustSpend(charge(l, "", 3*one))
+	refused := request(charge(l, "", 3*one))
+	if reservation, err := first.Reserve(t.Context(), refused); reservation != nil || err != nil {
+		t.Fatalf("got %v and %v, want a refusal", reservation, err)
+	}
+	first.NoteRefusal(refused)
+	second.mustSpend(charge(l, "", one)) // a smaller request does not end it
+	becomes(second, 1)
+	becomes(first, 1)
+	must(t, second.SetAmount(t.Context(), new(charge(l, "", 0)), new(7*one)))
+	becomes(first, 0)
+	first.mustSpend(charge(l, "", 3*one))
+}
+
+func TestAnIdGrantsOnceAtAllGateways(t *testing.T) {
+	t.Parallel()
+	server, l := valkeytest.Start(t), windowed(hourly("balance", 0, budget.ByOrigin), budget.EverWindow())
+	gateways := []gateway{open(t, server.URL(), Options{}, l), open(t, server.URL(), Options{}, l)}
+	var granted atomic.Int64
+	must(t, concurrently(make([]int, 60), func(i, _ int) error {
+		ok, err := gateways[i%2].Grant(t.Context(), new(charge(l, "k", 5000*one)), fmt.Sprint("payment ", i/6))
+		if ok {
+			granted.Add(1)
+		}
+		return err
+	}))
+	if s := gateways[0].standing(charge(l, "k", 0)); granted.Load() != 10 || s.Allowance != 50_000*one {
+		t.Errorf("%d grants gave %s", granted.Load(), s.Allowance)
+	}
+	gateways[1].wantOutcomes("[grant:10]")
 }

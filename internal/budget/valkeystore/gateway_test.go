@@ -4,8 +4,6 @@ package valkeystore
 
 import (
 	"fmt"
-	"io"
-	"net"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -177,57 +175,19 @@ func spendAll(gateways []gateway, want int64, midway func(), charges ...budget.C
 	return admitted.Load()
 }
 
-// relay passes connections on to a real server, and can lose or delay its replies.
-type relay struct {
-	url string
-	// lose is how many more replies to a budget's script it drops, with their connections.
-	lose  atomic.Int64
-	delay atomic.Int64
-	// cut closes new connections at once.
-	cut atomic.Bool
+// takeOverAll settles the flights of all other gateways without waiting for their silence.
+func (g gateway) takeOverAll() {
+	g.t.Helper()
+	l, err := g.lane("api")
+	must(g.t, err)
+	owners, err := l.owners(g.t.Context())
+	must(g.t, err)
+	for _, owner := range owners {
+		must(g.t, l.takeOver(g.t.Context(), owner.Member))
+	}
 }
 
-func newRelay(t *testing.T, target string) *relay {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	t.Cleanup(func() { listener.Close() })
-	r := &relay{url: "redis://" + listener.Addr().String()}
-	go func() {
-		for {
-			client, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			go r.serve(client, target)
-		}
-	}()
-	return r
-}
-
-func (r *relay) serve(client net.Conn, target string) {
-	defer client.Close()
-	if r.cut.Load() {
-		return
-	}
-	server, err := net.Dial("tcp", target)
-	if err != nil {
-		return
-	}
-	go func() {
-		defer server.Close()
-		_, _ = io.Copy(server, client) // until either side closes
-	}()
-	for buffer := make([]byte, 1<<16); ; {
-		n, err := server.Read(buffer)
-		if err != nil {
-			return
-		}
-		if text := string(buffer[:n]); (strings.Contains(text, "\r\ndone\r\n") || strings.Contains(text, "\r\nrepeated\r\n")) && r.lose.Add(-1) >= 0 {
-			return
-		}
-		time.Sleep(time.Duration(r.delay.Load()))
-		if _, err := client.Write(buffer[:n]); err != nil {
-			return
-		}
-	}
+func windowed(l *budget.Limit, w *budget.Window) *budget.Limit {
+	l.Window = w
+	return l
 }

@@ -32,23 +32,27 @@ func callerCharge(t *testing.T, store budget.Store, l *budget.Limit, cost budget
 	return l.Charge(hasher, []string{"192.0.2.1"}[:len(l.By)], cost)
 }
 
-func TestImportTakesOverUseGrantsPausesAndHashedKeysOnce(t *testing.T) {
+func TestImportTakesOverUseGrantsAmountsPausesAndHashedKeysOnce(t *testing.T) {
 	t.Parallel()
 	server, caller, ceiling := valkeytest.Start(t), hourly("caller", 5*one, budget.ByIP), hourly("ceiling", 50*one)
 	old, importing := boltLedger(t, caller, ceiling)
-	if _, err := old.Grant(t.Context(), new(charge(ceiling, "", 7*one)), ""); err != nil {
+	if _, err := old.Grant(t.Context(), new(charge(ceiling, "", 7*one)), "payment"); err != nil {
 		t.Fatal(err)
 	}
 	must(t, old.SetPaused(t.Context(), "other", true))
+	must(t, old.SetAmount(t.Context(), new(charge(ceiling, "", 0)), new(60*one)))
 
 	g := open(t, server.URL(), importing, caller, ceiling)
 	g.wantUnavailable(ceiling, "earlier ledger")
 	g.waitLog("the ledger to import cannot be read yet")
 	must(t, old.Close())
 	g.mustSpend(charge(ceiling, "", one))
+	if granted, err := g.Grant(t.Context(), new(charge(ceiling, "", 7*one)), "payment"); granted || err != nil {
+		t.Errorf("a grant's id is forgotten: %v, %v", granted, err)
+	}
 	key := callerCharge(t, g, caller, 0).Key
 	g.wantUsed(caller, key, 3*one)
-	if s := g.standing(charge(ceiling, "", 0)); s.Used != 4*one || s.Allowance != 57*one {
+	if s := g.standing(charge(ceiling, "", 0)); s.Used != 4*one || s.Allowance != 67*one {
 		t.Errorf("the ceiling stands at %+v", s)
 	}
 	if state, err := g.State(t.Context(), "other"); err != nil || !state.Paused {

@@ -217,6 +217,9 @@ func (l *lane) readChunk(chunk valkey.XRangeEntry) (entries []placedEntry) {
 			l.store.log().Warn("some journal entries are damaged, and are left out", zap.String("budget", l.name), zap.String("chunk", chunk.ID))
 			break
 		}
+		if e.Entry.Outcome == budget.Refunded {
+			e.Entry.Cost = 0 // format 1 has what was given back there
+		}
 		entries = append(entries, e)
 	}
 	return entries

@@ -89,7 +89,7 @@ func (l *lane) shrink(ctx context.Context, shelf budget.Shelf) (bool, error) {
 // fillsServer reports whether a key is known to take over a quarter of the server's memory.
 func (s *Store) fillsServer(ctx context.Context, key string) bool {
 	fills, _ := ask(ctx, s, func(ctx context.Context, c valkey.Client) (bool, error) {
-		size, err := c.Do(ctx, c.B().MemoryUsage().Key(key).Build()).AsInt64()
+		size, err := c.Do(ctx, c.B().MemoryUsage().Key(key).Samples(0).Build()).AsInt64()
 		if err != nil {
 			return false, err
 		}

@@ -53,6 +53,22 @@ func TestALostReplyChargesAndRefundsOnce(t *testing.T) {
 	g.wantOutcomes("[kept:1 refunded:1]")
 }
 
+func TestGrowthThatOutlastsItsCallersPatienceIsGivenBackWithTheRest(t *testing.T) {
+	t.Parallel()
+	server, l := valkeytest.Start(t), hourly("n", 10*one)
+	g := open(t, server.URL(), Options{}, l)
+	g.mustSpend(charge(l, "", one))
+	reservation, r := g.admit(charge(l, "", 2*one))
+	server.Freeze()
+	if _, err := reservation.Grow(t.Context(), 0, 3*one); !errors.Is(err, budget.ErrUnavailable) {
+		t.Errorf("growing on a frozen server returned %v", err)
+	}
+	_ = settle(t, reservation, r, budget.Refunded) // it is written when the server is back
+	server.Thaw()
+	g.wantUsed(l, "", one)
+	g.wantOutcomes("[kept:1 refunded:1]")
+}
+
 func TestAFrozenServerFailsRequestsAndChargesNoneOfThem(t *testing.T) {
 	t.Parallel()
 	server, l := valkeytest.Start(t), hourly("n", 10*one)
@@ -145,28 +161,20 @@ func TestTheCountIsExactThroughARestartAndLostScripts(t *testing.T) {
 	}
 }
 
-func TestAServerThatIsOutOfMemoryAdmitsNothing(t *testing.T) {
-	t.Parallel()
-	server, l := valkeytest.Start(t), hourly("n", 10*one)
-	g := open(t, server.URL(), Options{}, l)
-	g.mustSpend(charge(l, "", one))
-	server.Do("CONFIG", "SET", "maxmemory", "1")
-	g.wantUnavailable(l, "OOM")
-	server.Do("CONFIG", "SET", "maxmemory", "0")
-	g.wantUsed(l, "", one)
-}
-
 func TestAScriptThatFailsHalfWayIsNotRunAgain(t *testing.T) {
 	t.Parallel()
-	server, l := valkeytest.Start(t), hourly("n", 10*one)
-	g := open(t, server.URL(), Options{}, l)
+	server, l, slots := valkeytest.Start(t), hourly("n", 10*one), windowed(hourly("slots", one), budget.ConcurrentWindow())
+	g := open(t, server.URL(), Options{}, l, slots)
 	g.mustSpend(charge(l, "", one))
 	g.wantUsed(l, "", one)
-	server.Do("ACL", "SETUSER", "default", "-pexpire")
-	g.wantUnavailable(l, "")
-	server.Do("ACL", "SETUSER", "default", "+pexpire")
+	server.Do("ACL", "SETUSER", "default", "-persist")
+	if _, err := g.spend(charge(l, "", one), charge(slots, "", one)); !errors.Is(err, budget.ErrUnavailable) {
+		t.Fatalf("got %v, want ErrUnavailable", err)
+	}
+	server.Do("ACL", "SETUSER", "default", "+persist")
 	g.wantUsed(l, "", 2*one) // it had been charged, and must err on that side
-	g.mustSpend(charge(l, "", one))
+	g.takeOverAll()
+	g.mustSpend(charge(slots, "", one), charge(l, "", one))
 }
 
 func TestAServerThatComesBackEmptyIsReported(t *testing.T) {

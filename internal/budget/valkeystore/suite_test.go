@@ -44,7 +44,7 @@ func TestStoreSuiteOnACluster(t *testing.T) {
 	runSuite(t, nodes[0].URL())
 }
 
-func parse(t *testing.T, url string) Config {
+func parse(t testing.TB, url string) Config {
 	t.Helper()
 	config, err := ParseURL(url)
 	if err != nil {

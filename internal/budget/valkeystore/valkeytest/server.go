@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/valkey-io/valkey-go"
 
@@ -174,15 +175,33 @@ func (s *Server) Keys() (keys []string) {
 	return keys
 }
 
-// ScriptCalls returns how many times scripts have been run.
-func (s *Server) ScriptCalls() (n int) {
+// Calls returns how many commands whose name starts with prefix have been run.
+func (s *Server) Calls(prefix string) (n int) {
 	s.t.Helper()
 	for line := range strings.Lines(s.Do("INFO", "commandstats").(string)) {
 		var calls int
-		if _, rest, ok := strings.Cut(line, ":calls="); ok && strings.HasPrefix(line, "cmdstat_eval") {
+		if _, rest, ok := strings.Cut(line, ":calls="); ok && strings.HasPrefix(line, "cmdstat_"+prefix) {
 			_, _ = fmt.Sscanf(rest, "%d", &calls) // INFO has a number there
 		}
 		n += calls
+	}
+	return n
+}
+
+// BytesSent returns how much the server has sent to all clients.
+func (s *Server) BytesSent() int64 { return int64(s.figure("total_net_output_bytes")) }
+
+// CPU returns the processor time that the server has used.
+func (s *Server) CPU() time.Duration {
+	return time.Duration((s.figure("used_cpu_sys") + s.figure("used_cpu_user")) * float64(time.Second))
+}
+
+// figure returns a number from INFO.
+func (s *Server) figure(name string) (n float64) {
+	s.t.Helper()
+	_, rest, _ := strings.Cut(s.Do("INFO").(string), "\n"+name+":")
+	if _, err := fmt.Sscan(rest, &n); err != nil {
+		s.t.Fatalf("INFO has no %s: %v", name, err)
 	}
 	return n
 }

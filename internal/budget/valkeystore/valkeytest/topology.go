@@ -90,17 +90,8 @@ func (r Replicated) URL() string { return r.Sentinel.URL() + "?master_set=" + Ma
 
 // CatchUp waits until the replica has all that the primary has now.
 func (r Replicated) CatchUp() {
-	written := r.Primary.offset()
-	harness.Eventually(r.Primary.t, "the replica to catch up", func() bool { return r.Replica.offset() >= written })
-}
-
-// offset returns how much of the replication stream the server has.
-func (s *Server) offset() (n int64) {
-	_, rest, _ := strings.Cut(s.Do("INFO", "replication").(string), "master_repl_offset:")
-	if _, err := fmt.Sscan(rest, &n); err != nil {
-		s.t.Fatalf("INFO has no replication offset: %v", err)
-	}
-	return n
+	written := r.Primary.figure("master_repl_offset")
+	harness.Eventually(r.Primary.t, "the replica to catch up", func() bool { return r.Replica.figure("master_repl_offset") >= written })
 }
 
 // Holder returns the node of a cluster that holds a key.
