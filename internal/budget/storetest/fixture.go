@@ -248,6 +248,16 @@ func (f *fixture) counters(q budget.CounterQuery) []budget.Counter {
 	return counters
 }
 
+// keysOf returns the keys of all counters that q selects.
+func (f *fixture) keysOf(q budget.CounterQuery) (keys []string) {
+	f.Helper()
+	q.Count = 1000
+	for _, c := range f.counters(q) {
+		keys = append(keys, c.Key)
+	}
+	return keys
+}
+
 // journal reads every page of q.
 func (f *fixture) journal(q budget.JournalQuery) (all []budget.Entry) {
 	f.Helper()

@@ -44,6 +44,53 @@ var keyTests = []test{
 		equal(f, "yesterday's key", f.spend(charge(l, "d", one)).Charges[0].Key, budget.OverflowKey)
 	}},
 
+	{"starts a key that may have shared the overflow from that counter's use", func(f *fixture) {
+		l := f.limit("caller", 5*one, budget.RollingWindow(4*time.Second), keyed, maxKeys(1))
+		f.spend(charge(l, "first", one))
+		f.clock.Advance(3 * time.Second)
+		equal(f, "key", f.spend(charge(l, "second", 4*one)).Charges[0].Key, budget.OverflowKey)
+		f.clock.Advance(2 * time.Second)
+		f.refuse(charge(l, "second", 2*one))
+		f.refund(f.admit(charge(l, "given back", one)))
+		f.refund(f.admit(charge(l, "given back unknown", 0)))
+		equal(f, "counters", f.keysOf(budget.CounterQuery{Limit: l}), []string{budget.OverflowKey})
+		equal(f, "key, with a place for it", f.spend(charge(l, "second", one)).Charges[0].Key, "second")
+		f.reopen(0)
+		f.refuse(charge(l, "second", one))
+		listed := charge(l, "listed", 5*one)
+		listed.Listed = true
+		f.spend(listed)
+		equal(f, "used, after a grant", f.grant(l, "granted", one).Used, 4*one)
+		equal(f, "used, after a set", f.set(l, "set", new(9*one)).Used, 4*one)
+		f.clock.Advance(2100 * time.Millisecond)
+		f.wantUsed(l, "second", one)
+		equal(f, "spent", f.totals(l).Spent, 11*one)
+	}},
+
+	{"selects counters by a text in their key or revealed key", func(f *fixture) {
+		l := f.limit("caller", one, daily(), keyed)
+		for key, revealed := range map[string]string{"h:ann": "", "h:b": "joanna", "h:c": "bob"} {
+			c := charge(l, key, one)
+			c.Revealed = revealed
+			f.spend(c)
+		}
+		equal(f, "keys", f.keysOf(budget.CounterQuery{Limit: l, Containing: "ann"}), []string{"h:ann", "h:b"})
+	}},
+
+	{"pages counters as they are now, also those made since the last page", func(f *fixture) {
+		l := f.limit("caller", 9*one, daily(), keyed)
+		for n := range 40 {
+			f.spend(charge(l, fmt.Sprintf("k%02d", n), one))
+		}
+		q := budget.CounterQuery{Limit: l, After: "k36"}
+		equal(f, "keys", f.keysOf(q), []string{"k37", "k38", "k39"})
+		f.reset(l, "k37")
+		f.reset(l, "k38")
+		f.spend(charge(l, "k38", one))
+		f.spend(charge(l, "k36b", one))
+		equal(f, "keys, after changes", f.keysOf(q), []string{"k36b", "k38", "k39"})
+	}},
+
 	{"holds max_keys against parallel new keys", func(f *fixture) {
 		l := f.limit("caller", 1000*one, daily(), keyed, maxKeys(10))
 		f.inParallel(100, func(i int) error {

@@ -2,7 +2,7 @@ package storetest
 
 import (
 	"flag"
-	"slices"
+	"fmt"
 	"testing"
 	"time"
 
@@ -26,9 +26,9 @@ func runModel(t *testing.T, newLedger func(*testing.T) Open) {
 	check := func(name string, extra func(*model) map[string]func(*rapid.T)) {
 		t.Run(name, func(outer *testing.T) {
 			rapid.Check(outer, func(t *rapid.T) {
-				m := &model{fixture: newFixture(t, newLedger(outer))}
+				m := &model{fixture: newFixture(t, newLedger(outer)), amounts: map[[2]string]*budget.Amount{}, grantIDs: map[string]bool{}}
 				defer m.close()
-				m.configure(m.drawLimit(t, "caller", keyed), m.drawLimit(t, "shared"))
+				m.configure(m.drawLimit(t, "caller", keyed), m.drawLimit(t, "shared"), newLimit("parallel", 3*one, budget.ConcurrentWindow(), keyed))
 				actions := extra(m)
 				actions[""], actions["wait"], actions["settle"] = m.check, m.wait, m.settleOne
 				actions["reserve"], actions["reserve again"] = m.reserve, m.reserve
@@ -37,7 +37,13 @@ func runModel(t *testing.T, newLedger func(*testing.T) Open) {
 		})
 	}
 	check("no window ever holds more than the amount", func(m *model) map[string]func(*rapid.T) {
-		return map[string]func(*rapid.T){"reconfigure": m.reconfigure, "steer": m.steer, "restart": m.restart}
+		return map[string]func(*rapid.T){
+			"reconfigure": m.reconfigure, "grant": m.grantOne, "reset": m.resetOne, "set": m.setOne, "restart": m.restart,
+			"grow": m.growOne, "renew": m.renewOne,
+		}
+	})
+	check("a charge that grows or is renewed stays within the amount", func(m *model) map[string]func(*rapid.T) {
+		return map[string]func(*rapid.T){"grow": m.growOne, "renew": m.renewOne, "wait again": m.wait}
 	})
 	check("a wrong clock erases nothing and locks nobody out for long", func(m *model) map[string]func(*rapid.T) {
 		return map[string]func(*rapid.T){"jump": m.jump, "restart": m.restart}
@@ -56,14 +62,16 @@ type use struct {
 
 type model struct {
 	*fixture
-	uses    []*use
-	flights []modelFlight
-	skew    time.Duration // of the wall clock
+	uses     []*use
+	flights  []*modelFlight
+	amounts  map[[2]string]*budget.Amount // that are set, by limit and key
+	grantIDs map[string]bool
+	skew     time.Duration // of the wall clock
 }
 
 type modelFlight struct {
 	flight
-	uses []*use // one for each charge
+	parts [][]*use // for each charge, its cost and what it grew by
 }
 
 var modelKeys = []string{"a", "b"}
@@ -75,6 +83,7 @@ func (m *model) drawLimit(t *rapid.T, name string, options ...func(*budget.Limit
 		daily(), budget.CalendarWindow(budget.Day, m.zone("America/New_York")),
 		budget.CalendarWindow(budget.Week, m.zone("Asia/Kolkata")), budget.CalendarWindow(budget.Month, time.UTC),
 		hourly(), budget.RollingWindow(90 * time.Second), budget.RollingWindow(day),
+		budget.MonthWindow(31, time.UTC), budget.MonthWindow(12, m.zone("America/New_York")), budget.EverWindow(),
 	}
 	window := windows[rapid.IntRange(0, len(windows)-1).Draw(t, "window")]
 	amount := rapid.SampledFrom([]budget.Amount{5 * one, 8*one + 1, 3 * one, 200 * one, budget.Unlimited, 0}).Draw(t, "amount")
@@ -92,7 +101,15 @@ func expiry(w *budget.Window, now budget.Micros) (earliest, latest budget.Micros
 	case budget.Week:
 		date += 7 - (int(local.Weekday())+6)%7
 	case budget.Month:
-		month, date = month+1, 1
+		first := 1
+		_, _ = fmt.Sscanf(w.String(), "month from %d", &first) // a plain month has no number
+		for starts := false; !starts; {
+			date++
+			next := time.Date(year, month, date, 12, 0, 0, 0, time.UTC)
+			starts = next.Day() == first || next.Day() < first && next.AddDate(0, 0, 1).Day() == 1
+		}
+	case budget.Ever, budget.Concurrent:
+		return budget.Never, budget.Never
 	default:
 		length := w.Length(now)
 		return now + length, now + length + length/100
@@ -140,8 +157,29 @@ func (m *model) bounds(l *budget.Limit, key string, sign budget.Amount) (least, 
 func (m *model) eachCounter(visit func(l *budget.Limit, key string)) {
 	for _, key := range modelKeys {
 		visit(m.limits[0], key)
+		visit(m.limits[2], key)
 	}
 	visit(m.limits[1], "")
+}
+
+// allowance returns the least and the most that a counter may allow.
+func (m *model) allowance(l *budget.Limit, key string) (least, most budget.Amount) {
+	amount, set := l.Amount, m.amounts[[2]string{l.Name, key}]
+	if set != nil {
+		amount = *set
+	}
+	if amount == budget.Unlimited || set != nil && amount == 0 {
+		return amount, amount
+	}
+	least, most = m.bounds(l, key, -1)
+	return amount + least, amount + most
+}
+
+// room returns the least and the most that a counter may have left.
+func (m *model) room(l *budget.Limit, key string) (least, most budget.Amount) {
+	leastUse, mostUse := m.bounds(l, key, 1)
+	least, most = m.allowance(l, key)
+	return max(least-mostUse, 0), max(most-leastUse, 0)
 }
 
 func (m *model) check(t *rapid.T) {
@@ -150,149 +188,8 @@ func (m *model) check(t *rapid.T) {
 		if least, most := m.bounds(l, key, 1); s.Used < least || s.Used > most {
 			t.Fatalf("%s %q has used %s, want %s to %s", l.Name, key, s.Used, least, most)
 		}
-		if least, most := m.bounds(l, key, -1); l.Amount != budget.Unlimited && (s.Allowance < l.Amount+least || s.Allowance > l.Amount+most) {
-			t.Fatalf("%s %q allows %s, want %s and %s to %s more", l.Name, key, s.Allowance, l.Amount, least, most)
+		if least, most := m.allowance(l, key); s.Allowance < least || s.Allowance > most {
+			t.Fatalf("%s %q allows %s, want %s to %s", l.Name, key, s.Allowance, least, most)
 		}
 	})
-}
-
-func drawCost(t *rapid.T) budget.Amount {
-	return rapid.SampledFrom([]budget.Amount{one, 2 * one, 3 * one, 1, one / 3, 0, 9 * one}).Draw(t, "cost")
-}
-
-func (m *model) reserve(t *rapid.T) {
-	key := rapid.SampledFrom(modelKeys).Draw(t, "key")
-	r := m.try(request(charge(m.limits[0], key, drawCost(t)), charge(m.limits[1], "", drawCost(t))))
-	mustFit := true
-	for _, c := range r.Charges {
-		leastUse, mostUse := m.bounds(c.Limit, c.Key, 1)
-		leastGrant, mostGrant := m.bounds(c.Limit, c.Key, -1)
-		if r.reservation != nil && leastUse+c.Cost-mostGrant > c.Amount {
-			t.Fatalf("%s %q admitted %s on top of %s, of %s", c.Limit.Name, c.Key, c.Cost, leastUse, c.Amount)
-		}
-		mustFit = mustFit && mostUse+max(c.Cost, 1)-leastGrant <= c.Amount
-	}
-	if r.reservation == nil {
-		if mustFit {
-			t.Fatalf("refused although there is room: %+v", r.Refusal().Standing)
-		}
-		return
-	}
-	open := modelFlight{flight: r}
-	for _, c := range r.Charges {
-		open.uses = append(open.uses, m.add(c.Limit, c.Key, c.Cost))
-	}
-	m.flights = append(m.flights, open)
-}
-
-func (m *model) settleOne(t *rapid.T) {
-	if len(m.flights) == 0 {
-		t.Skip("nothing is in flight")
-	}
-	i := rapid.IntRange(0, len(m.flights)-1).Draw(t, "flight")
-	r := m.flights[i]
-	m.flights = slices.Delete(m.flights, i, i+1)
-	s := rapid.SampledFrom([]budget.Settlement{kept, refunded, uncertain}).Draw(t, "outcome")
-	finals := costs(r.flight)
-	for n, u := range r.uses {
-		if s.Outcome == budget.Refunded {
-			finals[n] = 0
-		} else if rapid.Bool().Draw(t, "another cost") {
-			finals[n] = drawCost(t)
-		}
-		u.amount = finals[n]
-	}
-	m.settle(r.flight, s, finals...)
-}
-
-func (m *model) wait(t *rapid.T) {
-	m.clock.Advance(rapid.SampledFrom([]time.Duration{
-		time.Millisecond, time.Second, 45 * time.Second, 90 * time.Second, 20 * time.Minute, time.Hour, 7 * time.Hour, day, 9 * day,
-	}).Draw(t, "wait"))
-}
-
-func (m *model) restart(*rapid.T) {
-	m.flights = nil
-	m.reopen(0)
-}
-
-func (m *model) reconfigure(t *rapid.T) {
-	limits := slices.Clone(m.limits)
-	i := rapid.IntRange(0, 1).Draw(t, "limit")
-	old := limits[i]
-	l := m.drawLimit(t, old.Name, func(l *budget.Limit) { l.By = old.By })
-	limits[i] = l
-	m.configure(limits...)
-	if l.Window.Signature() == old.Window.Signature() {
-		return
-	}
-	now := m.trueNow()
-	for _, u := range m.uses {
-		if u.limit == l.Name && now < u.may {
-			certain := now < u.must
-			if m.date(u, l.Window); !certain {
-				u.must = 0
-			}
-		}
-	}
-	m.forgiveUnknownCosts()
-}
-
-// forgiveUnknownCosts follows a change of dates. A cost that is not known yet has
-// left nothing to carry over, so it may be booked by the old dates or the new.
-func (m *model) forgiveUnknownCosts() {
-	for _, r := range m.flights {
-		for i, u := range r.uses {
-			if r.Charges[i].Cost == 0 {
-				u.must, u.may = 0, m.trueNow()+micros(1000*day)
-			}
-		}
-	}
-}
-
-func (m *model) steer(t *rapid.T) {
-	l, key := m.limits[1], ""
-	if rapid.Bool().Draw(t, "keyed") {
-		l, key = m.limits[0], rapid.SampledFrom(modelKeys).Draw(t, "key")
-	}
-	if rapid.Bool().Draw(t, "grant") {
-		m.grant(l, key, 2*one)
-		m.add(l, key, -2*one)
-		return
-	}
-	m.reset(l, key)
-	for _, u := range m.uses {
-		if u.limit == l.Name && u.key == key && u.amount >= 0 {
-			u.must, u.may = 0, 0
-		}
-	}
-	// What a request in flight turns out to cost beyond its charge may still be booked.
-	for _, r := range m.flights {
-		for _, u := range r.uses {
-			if u.limit == l.Name && u.key == key {
-				u.amount, u.may = 0, m.trueNow()+micros(1000*day)
-			}
-		}
-	}
-}
-
-// jump sets the clock wrong, or right again.
-func (m *model) jump(t *rapid.T) {
-	var skew time.Duration
-	if m.skew == 0 {
-		skew = rapid.SampledFrom([]time.Duration{time.Minute, 50 * time.Minute, day, 40 * day, 800 * day}).Draw(t, "jump")
-		if rapid.Bool().Draw(t, "back") {
-			skew = -skew
-		}
-	}
-	t.Log("the clock is off by", skew)
-	m.clock.Advance(time.Millisecond)
-	m.clock.Step(skew - m.skew)
-	// A store cannot tell a correction from a new mistake, so from now on it may
-	// hold on to use for as long as that could count.
-	for _, u := range m.uses {
-		u.may = u.fades
-	}
-	m.forgiveUnknownCosts()
-	m.skew = skew
 }

@@ -25,6 +25,7 @@ func Run(t *testing.T, newLedger func(t *testing.T) Open) {
 	}{
 		{"reserve", reserveTests}, {"settle", settleTests}, {"windows", windowTests},
 		{"keys", keyTests}, {"steering", steeringTests}, {"record", recordTests},
+		{"flight", flightTests}, {"refusing", refusingTests}, {"settings", settingTests}, {"evidence", evidenceTests},
 	} {
 		t.Run(group.name, func(t *testing.T) {
 			for _, test := range group.tests {

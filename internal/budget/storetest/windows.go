@@ -7,18 +7,56 @@ import (
 )
 
 var windowTests = []test{
-	calendar("resets once in a day of 23 hours", budget.Day, "America/New_York",
+	calendar("resets once in a day of 23 hours", "day", "America/New_York",
 		"2030-03-10T00:00:00-05:00", "2030-03-11T00:00:00-04:00", "2030-03-12T00:00:00-04:00"),
-	calendar("resets once in a day of 25 hours", budget.Day, "America/New_York",
+	calendar("resets once in a day of 25 hours", "day", "America/New_York",
 		"2030-11-03T00:00:00-04:00", "2030-11-04T00:00:00-05:00", "2030-11-05T00:00:00-05:00"),
-	calendar("resets once where midnight is skipped", budget.Day, "America/Havana",
+	calendar("resets once where midnight is skipped", "day", "America/Havana",
 		"2030-03-09T00:00:00-05:00", "2030-03-10T01:00:00-04:00", "2030-03-11T00:00:00-04:00"),
-	calendar("resets once where midnight comes twice", budget.Day, "America/Havana",
+	calendar("resets once where midnight comes twice", "day", "America/Havana",
 		"2030-11-02T00:00:00-04:00", "2030-11-03T00:00:00-04:00", "2030-11-04T00:00:00-05:00"),
-	calendar("starts a week on Monday", budget.Week, "UTC",
+	calendar("starts a week on Monday", "week", "UTC",
 		"2030-01-14T00:00:00Z", "2030-01-21T00:00:00Z", "2030-01-28T00:00:00Z"),
-	calendar("gives each month its days, a leap February too", budget.Month, "Asia/Kolkata",
+	calendar("gives each month its days, a leap February too", "month", "Asia/Kolkata",
 		"2032-01-01T00:00:00+05:30", "2032-02-01T00:00:00+05:30", "2032-03-01T00:00:00+05:30", "2032-04-01T00:00:00+05:30"),
+	calendar("starts a month on its day", "month from 15", "America/New_York",
+		"2030-02-15T00:00:00-05:00", "2030-03-15T00:00:00-04:00", "2030-04-15T00:00:00-04:00"),
+	calendar("starts a month on the last day of one that is too short", "month from 31", "UTC",
+		"2031-12-31T00:00:00Z", "2032-01-31T00:00:00Z", "2032-02-29T00:00:00Z", "2032-03-31T00:00:00Z", "2032-04-30T00:00:00Z", "2032-05-31T00:00:00Z"),
+
+	{"keeps a prepaid balance for ever, whatever the clock does", func(f *fixture) {
+		l := f.limit("balance", 0, budget.EverWindow(), keyed)
+		equal(f, "before a grant", f.refuse(charge(l, "a", one)).Refusal().Standing, budget.Standing{Verdict: budget.Denied})
+		f.grant(l, "a", 3*one)
+		r := f.admit(charge(l, "a", 2*one))
+		equal(f, "admitted", r.Charges[0].Standing, budget.Standing{Allowance: 3 * one, Used: 2 * one})
+		want := budget.Standing{Allowance: 3 * one, Used: 2 * one, Verdict: budget.Exhausted, InFlight: true}
+		equal(f, "in flight", f.refuse(charge(l, "a", 2*one)).Refusal().Standing, want)
+		f.keep(r)
+		f.clock.Advance(4000 * day)
+		f.reopen(day)
+		f.clock.Step(-5000 * day)
+		want.InFlight = false
+		equal(f, "years later", f.refuse(charge(l, "a", 2*one)).Refusal().Standing, want)
+		f.grant(l, "a", one)
+		f.spend(charge(l, "a", 2*one))
+		f.refuse(charge(l, "a", 1))
+		equal(f, "keys", f.totals(l).Keys, 1)
+	}},
+
+	{"carries use into a window that never resets, and out again", func(f *fixture) {
+		byDay := f.limit("quota", 5*one, daily())
+		f.spend(charge(byDay, "", 3*one))
+		ever := newLimit("quota", 5*one, budget.EverWindow())
+		f.configure(ever)
+		f.clock.Advance(400 * day)
+		f.reopen(0)
+		f.wantUsed(ever, "", 3*one)
+		f.configure(byDay)
+		f.wantUsed(byDay, "", 3*one)
+		f.clock.Advance(day)
+		f.wantUsed(byDay, "", 0)
+	}},
 
 	{"names the moment when enough room returns", func(f *fixture) {
 		l := f.limit("hourly", 3*one, hourly())
@@ -165,9 +203,11 @@ var windowTests = []test{
 }
 
 // calendar tests windows that follow one another at the given times.
-func calendar(name string, period budget.Period, zone string, starts ...string) test {
+func calendar(name, per, zone string, starts ...string) test {
 	return test{name, func(f *fixture) {
-		l := f.limit("quota", one, budget.CalendarWindow(period, f.zone(zone)))
+		window, err := budget.ParseWindow(per, f.zone(zone))
+		f.must(err)
+		l := f.limit("quota", one, window)
 		for i, next := range starts[1:] {
 			f.advanceTo(f.at(starts[i]))
 			f.spend(charge(l, "", one))
