@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
@@ -17,6 +18,10 @@ import (
 // notifier belongs to the process, because requests outlive their config, and a
 // ledger reports what a crash has left before any config runs.
 var notifier = new(notify.Notifier)
+
+var waitingGauge = prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+	Name: "caddy_budget_notifications_waiting", Help: "Messages that a webhook has yet to take.",
+}, func() float64 { return float64(notifier.Waiting()) })
 
 // watchers is what one config does in the background: notifying and reconciling.
 type watchers struct {
@@ -39,6 +44,9 @@ func newWatchers(ctx caddy.Context, urls []string) (*watchers, error) {
 	}
 	webhooks, err := notify.ParseWebhooks(expanded)
 	if err != nil {
+		return nil, err
+	}
+	if err := ctx.GetMetricsRegistry().Register(waitingGauge); err != nil {
 		return nil, err
 	}
 	events, err := ctx.App("events")

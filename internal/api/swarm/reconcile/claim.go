@@ -70,25 +70,34 @@ func (c *claim) buys() bool { return c.operation == opBuy || c.operation == opFo
 
 // readClaims returns the claims from since on, the surest first: those that were
 // kept, those in flight, and then the uncertain ones. Each kind starts with its newest.
-func readClaims(ctx context.Context, store budget.Store, b *budget.Budget, since budget.Micros) ([]*claim, error) {
+func readClaims(ctx context.Context, store budget.Store, doors []*budget.Budget, since budget.Micros) ([]*claim, error) {
 	var claims []*claim
-	index := map[string]int{}
-	err := eachEntry(ctx, store, b.Name, since, func(e budget.Entry) {
-		if e.Action != budget.ActionCharge || e.Outcome == budget.Refunded {
-			return
+	index, firstDoor := map[string]int{}, map[string]string{}
+	for _, b := range doors {
+		err := eachEntry(ctx, store, b.Name, since, func(e budget.Entry) {
+			if e.Action != budget.ActionCharge || e.Outcome == budget.Refunded {
+				return
+			}
+			if door, met := firstDoor[e.RequestID]; met && door != b.Name && e.RequestID != "" {
+				return // one request that passed two budgets
+			}
+			firstDoor[e.RequestID] = b.Name
+			c := claimOf(b, e)
+			if i, met := index[c.digest]; !met {
+				index[c.digest], claims = len(claims), append(claims, c)
+			} else if claims[i].is(budget.Pending) {
+				claims[i] = c // it ended between two pages
+			}
+		})
+		if err != nil {
+			return nil, err
 		}
-		c := claimOf(b, e)
-		if i, seen := index[c.digest]; seen && claims[i].is(budget.Pending) {
-			claims[i] = c // it ended between two pages
-			return
-		}
-		index[c.digest], claims = len(claims), append(claims, c)
-	})
+	}
 	order := []budget.Outcome{budget.Kept, budget.Pending, budget.Uncertain}
 	slices.SortStableFunc(claims, func(a, b *claim) int {
 		return slices.Index(order, a.entry.Outcome) - slices.Index(order, b.entry.Outcome)
 	})
-	return claims, err
+	return claims, nil
 }
 
 func eachEntry(ctx context.Context, store budget.Store, name string, since budget.Micros, visit func(budget.Entry)) error {

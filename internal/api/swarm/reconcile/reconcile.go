@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -33,7 +34,7 @@ const (
 )
 
 type reconciler struct {
-	budget *budget.Budget
+	doors  func() []*budget.Budget
 	get    Get
 	report func(budget.Event)
 
@@ -47,10 +48,16 @@ type outcome struct {
 	err    error
 }
 
-// New returns the reconciler of a budget in front of the Bee that get asks. It
-// tells report of outside spending and of a low wallet.
+// New is ForNode for a node that has one budget.
 func New(b *budget.Budget, get Get, report func(budget.Event)) budget.Reconciler {
-	r := &reconciler{budget: b, get: get, report: report, busy: make(chan struct{}, 1)}
+	return ForNode(func() []*budget.Budget { return []*budget.Budget{b} }, get, report)
+}
+
+// ForNode returns a reconciler of the Bee that get asks. doors returns every budget
+// in front of that node; outside entries go to the first by name. report is told
+// of them, and of a low wallet.
+func ForNode(doors func() []*budget.Budget, get Get, report func(budget.Event)) budget.Reconciler {
+	r := &reconciler{doors: doors, get: get, report: report, busy: make(chan struct{}, 1)}
 	r.latest.Store(new(outcome))
 	return r
 }
@@ -113,7 +120,9 @@ func (r *reconciler) reconcile(ctx context.Context, store budget.Store, patient 
 // compare reads the state, then Bee, then the journal. So whatever Bee shows of
 // the gateway's own spending is in the journal, if only as a request in flight.
 func (r *reconciler) compare(ctx context.Context, store budget.Store, patient bool, result *budget.Reconciliation) error {
-	m, err := readMemo(ctx, store, r.budget.Name)
+	doors := slices.SortedFunc(slices.Values(r.doors()), func(a, b *budget.Budget) int { return strings.Compare(a.Name, b.Name) })
+	doors = slices.CompactFunc(doors, func(a, b *budget.Budget) bool { return a.Name == b.Name })
+	m, err := readMemo(ctx, store, doors[0].Name)
 	if err == nil && len(m.Unwritten) > 0 {
 		err = r.takeOver(ctx, m, result)
 	}
@@ -131,12 +140,12 @@ func (r *reconciler) compare(ctx context.Context, store budget.Store, patient bo
 	if err != nil {
 		return err
 	}
-	c := &comparison{state: &m.state, budget: r.budget.Name, now: summary.Now, patient: patient, interrupted: r.interrupted}
+	c := &comparison{state: &m.state, budget: m.budget, now: summary.Now, patient: patient, interrupted: r.interrupted}
 	since := m.Since
 	if m.Balance == nil {
 		since = c.now - week
 	}
-	if c.claims, err = readClaims(ctx, store, r.budget, since); err != nil {
+	if c.claims, err = readClaims(ctx, store, doors, since); err != nil {
 		return err
 	}
 	c.run(record)
@@ -165,9 +174,9 @@ func (r *reconciler) compare(ctx context.Context, store budget.Store, patient bo
 		return err
 	}
 	if spending && days < lowDays {
-		r.report(budget.Event{Name: budget.EventWalletLow, Budget: r.budget.Name, Cause: fmt.Sprint(m.LowSince), Text: fmt.Sprintf(
+		r.report(budget.Event{Name: budget.EventWalletLow, Budget: m.budget, Cause: fmt.Sprint(m.LowSince), Text: fmt.Sprintf(
 			"The wallet of budget %s has %s left, enough for %.1f days at %s a day. Send BZZ to the Bee node, or lower the limits.",
-			r.budget.Name, result.Balance.In(unitBZZ), days, result.Pace.In(unitBZZ))})
+			m.budget, result.Balance.In(unitBZZ), days, result.Pace.In(unitBZZ))})
 	}
 	return nil
 }

@@ -79,6 +79,12 @@ func TestNoFalseAlarm(t *testing.T) {
 			g.want()
 			g.batches[old], b.amount = b, sum(b.amount, b.amount)
 		},
+		"a purchase through a second budget": func(g *rig, _ string) {
+			limit := *g.budget.Limits[0]
+			limit.Budget = "with-another-name"
+			g.others, g.budget = []*budget.Budget{g.budget}, &budget.Budget{Name: limit.Budget, Limits: []*budget.Limit{&limit}}
+			g.request(opBuy, "", someAmount, 17)(budget.Kept, g.buy(someAmount, 17))
+		},
 		"another node": func(g *rig, _ string) {
 			g.wallet, g.balance = "0x2", bzz(1)
 			g.batches["its own"] = &batch{depth: 17, amount: big.NewInt(someAmount)}

@@ -28,6 +28,7 @@ type rig struct {
 	t      *testing.T
 	store  budget.Store
 	budget *budget.Budget
+	others []*budget.Budget // in front of the same Bee
 	*reconciler
 	now atomic.Int64
 
@@ -74,7 +75,7 @@ func newRig(t *testing.T) (g *rig, old string) {
 
 // gateway returns a reconciler with no memory, as after a restart.
 func (g *rig) gateway() *reconciler {
-	return New(g.budget, g.serve, func(e budget.Event) {
+	return ForNode(func() []*budget.Budget { return append(g.others, g.budget) }, g.serve, func(e budget.Event) {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		g.events = append(g.events, e)
@@ -136,7 +137,7 @@ func (g *rig) request(operation, id string, amount int64, depth int) (end func(b
 	if id != "" {
 		details = append(details, budget.Detail{Name: detailBatch, Value: id})
 	}
-	r := &budget.Request{Budget: "wallet", ID: fmt.Sprint(g.made), Details: details, Charges: []budget.Charge{g.budget.Limits[0].Charge(nil, nil, budget.One)}}
+	r := &budget.Request{Budget: g.budget.Name, ID: fmt.Sprint(g.made), Details: details, Charges: []budget.Charge{g.budget.Limits[0].Charge(nil, nil, budget.One)}}
 	reservation, err := g.store.Reserve(g.t.Context(), r)
 	if err != nil {
 		g.t.Fatal(err)
