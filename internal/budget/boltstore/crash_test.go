@@ -151,9 +151,8 @@ func TestACostThatComesAfterAChangeOfWindowIsBookedInTheNewOne(t *testing.T) {
 func TestCompactionKeepsEverything(t *testing.T) {
 	r := openRig(t, newPath(t), daily(10))
 	r.spendOnKeys(3*compactStride, numbered)
-	if _, err := r.Grant(ctx, &r.request("granted").Charges[0], ""); err != nil {
-		t.Fatal(err)
-	}
+	r.grant("granted", 1, "payment")
+	must(t, r.SetAmount(ctx, r.charge("8", 0), new(50*budget.One)))
 	must(t, r.Reset(ctx, &r.request("7").Charges[0]))
 	must(t, r.SetPaused(ctx, "other", true))
 	_, err := r.Reserve(ctx, r.request("in flight"))
@@ -165,18 +164,92 @@ func TestCompactionKeepsEverything(t *testing.T) {
 		hours, _ := run.History(ctx, "", 0)
 		state, _ := run.State(ctx, "other")
 		summary, _ := run.Summary(ctx, []*budget.Limit{r.limit})
-		return fmt.Sprint(counters, hours, state, summary, len(run.entries()))
+		return fmt.Sprint(counters, hours, state, summary, len(run.entries()), run.report(), run.grant("granted", 1, "payment"))
 	}
 	before := story()
 
-	r.tidying.Lock()
-	now, _ := r.lock()
-	r.compactLocked(now)
+	r.compact()
 	first := r.firstSegment
-	r.mu.Unlock()
-	r.tidying.Unlock()
-	must(t, r.flush())
 	if after := story(); first == 1 || after != before {
 		t.Fatalf("the log starts at %d, and tells another story:\n%.300s\n%.300s", first, before, after)
 	}
+}
+
+func TestACrashFreesConcurrentRoomWhichWaitsForNoDisk(t *testing.T) {
+	l := daily(2)
+	l.Window = budget.ConcurrentWindow()
+	r := openRig(t, newPath(t), l)
+	res, commit, err := r.reserve(r.request("a"))
+	if err != nil || res == nil || commit != nil {
+		t.Fatalf("got %v, %v and had to wait for %v", res, err, commit)
+	}
+	must(t, r.flush())
+	r.wantUsed("a", 1)
+	r.crash().wantUsed("a", 0)
+}
+
+func TestWhatARequestGrewByOrRenewedSurvivesACrash(t *testing.T) {
+	l := daily(10)
+	l.Window = budget.RollingWindow(time.Hour)
+	r := openRig(t, newPath(t), l)
+	request := r.request("a")
+	request.Details = budget.Details{{Name: "operation", Value: "buy"}}
+	reservation, err := r.Reserve(ctx, request)
+	must(t, err)
+	_, err = reservation.Grow(ctx, 0, 3*budget.One)
+	must(t, err)
+	after := r.crash()
+	after.wantUsed("a", 4)
+	equal(t, "report", after.report(), map[string]int64{"a": 4})
+	equal(t, "details", after.entries()[0].Details, request.Details)
+
+	r.time.Advance(50 * time.Minute)
+	_, err = reservation.Renew(ctx)
+	must(t, err)
+	after = r.crash()
+	after.time.Step(100 * time.Minute)
+	after.wantUsed("a", 4)
+}
+
+func TestADayThatIsClosedIsReportedOnceThroughCrashesAndLateSettlements(t *testing.T) {
+	r := openRig(t, newPath(t), daily(10))
+	r.spend("a", 3)
+	request := r.request("a")
+	late, err := r.Reserve(ctx, request)
+	must(t, err)
+	r.time.Advance(23 * time.Hour) // less than a day of running, so that the log is not compacted
+	r.time.Step(48 * time.Hour)
+	r.tidyOnce()
+	must(t, r.flush())
+	equal(t, "days in memory", len(r.book("api").account("calls").days), 0)
+	equal(t, "closed", r.report(), map[string]int64{"a": 3})
+	equal(t, "after a crash", r.crash().report(), map[string]int64{"a": 4})
+	request.Charges[0].Final = 5 * budget.One
+	must(t, late.Settle(ctx, budget.Settlement{Outcome: budget.Kept}))
+	for range 2 {
+		equal(t, "settled late", r.crash().report(), map[string]int64{"a": 8})
+		r.time.Advance(48 * time.Hour)
+		r.tidyOnce()
+		must(t, r.flush())
+	}
+}
+
+func TestASnapshotCarriesSettingsAndChangesOnlyWithTheLedger(t *testing.T) {
+	path := newPath(t)
+	read := func(change func(*rig)) *budget.Snapshot {
+		r := openRig(t, path, daily(10))
+		change(r)
+		must(t, r.Close())
+		snapshot, err := ReadSnapshot(path)
+		must(t, err)
+		return snapshot
+	}
+	first := read(func(r *rig) {
+		r.grant("a", 1, "payment")
+		must(t, r.SetAmount(ctx, r.charge("b", 0), new(budget.One)))
+	})
+	equal(t, "memos", first.Memos, []budget.MemoSnapshot{{Budget: "api", Name: budget.GrantMemo("payment"), Text: "granted", Expires: budget.Never}})
+	equal(t, "amounts", first.Tables[0].Set, map[string]budget.Amount{"b": budget.One})
+	equal(t, "changed, by opening", read(func(*rig) {}).Changed, first.Changed)
+	equal(t, "changed, by a charge", read(func(r *rig) { r.spend("a", 1) }).Changed > first.Changed, true)
 }

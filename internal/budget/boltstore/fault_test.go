@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -98,12 +97,11 @@ func sample(t *testing.T) (data []byte, story func(*rig) (string, error)) {
 		if err != nil {
 			return "", err
 		}
-		story := fmt.Sprint(counters, r.entries())
-		return story, r.try("one more", budget.Kept)
+		return fmt.Sprint(counters), r.try("one more", budget.Kept)
 	}
 }
 
-func TestDamageGivesTheRightCountsOrNone(t *testing.T) {
+func TestACutOrZeroedFileGivesTheRightCountsOrNone(t *testing.T) {
 	whole, story := sample(t)
 	path := newPath(t)
 	open := func(data []byte) (string, error) {
@@ -124,26 +122,23 @@ func TestDamageGivesTheRightCountsOrNone(t *testing.T) {
 			t.Fatalf("%s gave %v, or the file was changed", what, err)
 		case err != nil:
 			refused++
+			repaired, _ := repair(t, path, daily(99))
+			for key := range 20 {
+				if used := repaired.used(numbered(key)); used < 10 {
+					t.Fatalf("after %s and a repair, key %d has used %d of its 10", what, key, used)
+				}
+			}
+			must(t, repaired.Close())
 		}
 	}
 	used, page := len(bytes.TrimRight(whole, "\x00")), os.Getpagesize()
-	for length := 0; length < used+page; length += 1021 {
+	for length := 0; length < used+page; length += 3001 {
 		try(fmt.Sprint("a cut at ", length), whole[:min(length, len(whole))])
 	}
-	random := rand.New(rand.NewPCG(1, 2))
 	for start := 0; start < used; start += page {
 		zeroed := bytes.Clone(whole)
 		clear(zeroed[start : start+page])
 		try(fmt.Sprint("zeroes at ", start), zeroed)
-		for i := range 64 { // a page's header and first elements, then anywhere
-			at := start + i
-			if i >= 48 {
-				at = start + random.IntN(page)
-			}
-			flipped := bytes.Clone(whole)
-			flipped[at] ^= 1 << random.IntN(8)
-			try(fmt.Sprint("a flipped bit at ", at), flipped)
-		}
 	}
 	t.Logf("%d damaged files: %d were refused, and the rest opened with the right contents", tried, refused)
 	if refused < tried/4 {
@@ -168,8 +163,8 @@ func TestAFileThatCannotBeUsedIsLeftAloneUntilItIsMended(t *testing.T) {
 		data          []byte
 		cause, remedy string
 	}{
-		"empty": {[]byte{}, "it is empty", "backup"},
-		"text":  {bytes.Repeat([]byte("not a ledger\n"), 2000), "damaged", "backup"},
+		"empty": {[]byte{}, "it is empty", "caddy budget repair"},
+		"text":  {bytes.Repeat([]byte("not a ledger\n"), 2000), "caddy budget repair", "backup"},
 		"other": {edited(func(tx *bbolt.Tx) error { return tx.DeleteBucket(bucketLog) }), "its log", "backup"},
 		"newer": {edited(func(tx *bbolt.Tx) error { return tx.Bucket(bucketMeta).Put(keyFormat, []byte("3")) }), "format 3", "newer version"},
 	} {

@@ -2,8 +2,10 @@ package boltstore
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"runtime"
+	"sync"
 	"testing"
 	"time"
 
@@ -59,7 +61,7 @@ func TestFileAndHeapLevelOffOverMonths(t *testing.T) {
 	}
 }
 
-func TestAFullJournalDropsRefundsFirstAndThenTheOldest(t *testing.T) {
+func TestAFullJournalDropsRefundsFirstThenItsOldestChargesAndNothingElse(t *testing.T) {
 	r := openRig(t, newPath(t), daily(10))
 	record := func(n int, outcome budget.Outcome, status int) {
 		for ; n > 0; n -= 10_000 {
@@ -78,6 +80,10 @@ func TestAFullJournalDropsRefundsFirstAndThenTheOldest(t *testing.T) {
 		}
 		return byStatus
 	}
+	quiet := r.in(&budget.Limit{Budget: "quiet", Name: "calls", Amount: budget.Unlimited, Window: r.limit.Window})
+	quiet.spend("", 3)
+	r.grant("a", 1, "")
+	must(t, r.Record(ctx, &budget.Entry{Budget: "api", Action: budget.ActionOutside}))
 	record(10, budget.Kept, 200)
 	record(20_000, budget.Refunded, 409)
 	record(budget.JournalCap-10, budget.Kept, 201)
@@ -85,7 +91,96 @@ func TestAFullJournalDropsRefundsFirstAndThenTheOldest(t *testing.T) {
 		t.Fatalf("at the cap the journal has %v", got)
 	}
 	record(10, budget.Kept, 202)
-	if got := count(); got[200] != 0 || got[202] != 10 {
+	if got := count(); got[200] != 0 || got[202] != 10 || got[0] != 5 {
 		t.Fatalf("past the cap the journal has %v", got)
+	}
+}
+
+func TestTheReportIsExactWhateverTheJournalDrops(t *testing.T) {
+	const keys, workers, days = 1000, 500, 5
+	charges, path := size(20_000, 2_000_000), newPath(t)
+	quiet := &budget.Limit{Budget: "quiet", Name: "stamps", Amount: budget.Unlimited, Window: budget.RollingWindow(time.Hour)}
+	r := openRig(t, path, daily(1e9), quiet)
+	var mu sync.Mutex
+	billed := map[string]int64{} // as an upstream would count
+	for day := range days {
+		r.in(quiet).spend("", 10)
+		var all sync.WaitGroup
+		for worker := range workers {
+			all.Go(func() {
+				random := rand.New(rand.NewPCG(uint64(day), uint64(worker)))
+				for range charges / days / workers {
+					request, cost, outcome := r.request(numbered(random.IntN(keys))), random.Int64N(10), budget.Kept
+					reservation, err := r.Reserve(ctx, request)
+					if err != nil {
+						t.Error(err)
+						return
+					}
+					if request.Charges[0].Final = budget.Amount(cost) * budget.One; cost == 0 {
+						outcome = budget.Refunded
+					} else {
+						mu.Lock()
+						billed[request.Charges[0].Key] += cost
+						mu.Unlock()
+					}
+					if err := reservation.Settle(ctx, budget.Settlement{Outcome: outcome}); err != nil {
+						t.Error(err)
+					}
+				}
+			})
+		}
+		all.Wait()
+		r.time.Advance(24 * time.Hour)
+		r.tidyOnce()
+	}
+	must(t, r.Close())
+	r = openRig(t, path, r.limit, quiet)
+	equal(t, "report", r.report(), billed)
+	byBudget := map[string]int{}
+	for _, entry := range r.entries() {
+		byBudget[entry.Budget]++
+	}
+	t.Logf("after %d charges the journal has %v", charges, byBudget)
+	if byBudget["quiet"] != 10*days || byBudget["api"] > budget.JournalCap {
+		t.Fatal("the quiet budget has lost entries, or the busy one is past its cap")
+	}
+}
+
+func TestARefundedRequestLeavesNothingInMemory(t *testing.T) {
+	r := openRig(t, newPath(t), daily(10))
+	for key := range 50 {
+		must(t, r.try(numbered(key), budget.Refunded))
+	}
+	must(t, r.flush())
+	now, _ := r.lock()
+	defer r.mu.Unlock()
+	table := r.tableLocked(r.limit, now)
+	equal(t, "counters and days", len(table.counters)+len(table.account.days), 0)
+}
+
+func TestPagesOfCountersShareOneIndex(t *testing.T) {
+	const keys = 3000
+	r := openRig(t, newPath(t), daily(10))
+	r.spendOnKeys(keys, hashLike)
+	indexes := map[*keyIndex]bool{}
+	listed := r.pageThrough(100, func() {
+		now, _ := r.lock()
+		defer r.mu.Unlock()
+		if index := r.tableLocked(r.limit, now).index; index != nil {
+			indexes[index] = true
+		}
+	})
+	equal(t, "keys and indexes", []int{listed, len(indexes)}, []int{keys, 1})
+}
+
+// pageThrough counts all counters, and calls between after each page.
+func (r *rig) pageThrough(count int, between func()) (listed int) {
+	for q := (budget.CounterQuery{Limit: r.limit, Count: count}); ; between() {
+		page, err := r.Counters(ctx, q)
+		must(r.t, err)
+		if listed += len(page); len(page) < count {
+			return listed
+		}
+		q.After = page[len(page)-1].Key
 	}
 }

@@ -3,6 +3,8 @@ package boltstore
 import (
 	"context"
 	"errors"
+	"flag"
+	"math"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -11,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/go-cmp/cmp"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
@@ -21,7 +24,16 @@ import (
 var (
 	noon = time.Date(2027, time.January, 2, 12, 0, 0, 0, time.UTC)
 	ctx  = context.Background()
+	full = flag.Bool("full", false, "run the tests of scale and of flipped bits at their full size")
 )
+
+// size picks how large a test is.
+func size(quick, whole int) int {
+	if *full {
+		return whole
+	}
+	return quick
+}
 
 // rig is a store on a clock that stands still until it is moved.
 type rig struct {
@@ -30,6 +42,7 @@ type rig struct {
 	time  *storetest.Clock
 	logs  *observer.ObservedLogs
 	limit *budget.Limit
+	more  []*budget.Limit
 }
 
 func daily(amount int64) *budget.Limit {
@@ -41,15 +54,15 @@ func daily(amount int64) *budget.Limit {
 
 func newPath(t testing.TB) string { return filepath.Join(t.TempDir(), "ledger.db") }
 
-func openRig(t testing.TB, path string, l *budget.Limit) *rig {
+func openRig(t testing.TB, path string, l *budget.Limit, more ...*budget.Limit) *rig {
 	t.Helper()
 	core, logs := observer.New(zap.InfoLevel)
-	r := &rig{t: t, time: storetest.NewClock(noon), logs: logs, limit: l}
+	r := &rig{t: t, time: storetest.NewClock(noon), logs: logs, limit: l, more: more}
 	var err error
 	r.Store, err = Open(path, Options{Clock: r.time.Now, Log: func() *zap.Logger { return zap.New(core) }})
 	must(t, err)
 	t.Cleanup(func() { _ = r.Close() })
-	r.Configure([]*budget.Limit{l}, budget.DefaultRetain)
+	r.Configure(append([]*budget.Limit{l}, more...), budget.DefaultRetain)
 	return r
 }
 
@@ -133,12 +146,81 @@ func (r *rig) entries() []budget.Entry {
 // crash opens what the file holds between two commits, as a new process would.
 func (r *rig) crash() *rig {
 	r.t.Helper()
-	path := newPath(r.t)
+	return openRig(r.t, writeFile(r.t, r.image()), r.limit, r.more...)
+}
+
+// image returns what the file holds between two commits.
+func (r *rig) image() []byte {
+	r.t.Helper()
 	tx, err := r.file.db.Begin(true)
 	must(r.t, err)
 	data, err := os.ReadFile(r.file.path)
-	must(r.t, errors.Join(err, tx.Rollback(), os.WriteFile(path, data, 0o600)))
-	return openRig(r.t, path, r.limit)
+	must(r.t, errors.Join(err, tx.Rollback()))
+	return data
+}
+
+// in returns the same store, with another limit to charge.
+func (r *rig) in(l *budget.Limit) *rig {
+	other := *r
+	other.limit = l
+	return &other
+}
+
+func (r *rig) charge(key string, cost budget.Amount) *budget.Charge {
+	return &budget.Charge{Limit: r.limit, Key: key, Amount: r.limit.Amount, Cost: cost}
+}
+
+func (r *rig) grant(key string, units budget.Amount, id string) bool {
+	r.t.Helper()
+	granted, err := r.Grant(ctx, r.charge(key, units*budget.One), id)
+	must(r.t, err)
+	return granted
+}
+
+// report returns what each key spent on all days, in whole units.
+func (r *rig) report() map[string]int64 {
+	r.t.Helper()
+	rows, err := r.Report(ctx, budget.ReportQuery{Limit: r.limit, To: math.MaxInt32})
+	must(r.t, err)
+	spent := map[string]int64{}
+	for _, row := range rows {
+		spent[row.Key] = row.Spent.Whole()
+	}
+	return spent
+}
+
+func (r *rig) compact() {
+	r.t.Helper()
+	r.tidying.Lock()
+	now, err := r.lock()
+	must(r.t, err)
+	r.compactLocked(now)
+	r.mu.Unlock()
+	r.tidying.Unlock()
+	must(r.t, r.flush())
+}
+
+// repair repairs a ledger and opens the result.
+func repair(t testing.TB, damaged string, l *budget.Limit, more ...*budget.Limit) (*rig, RepairResult) {
+	t.Helper()
+	fresh := newPath(t)
+	result, err := Repair(damaged, fresh)
+	must(t, err)
+	return openRig(t, fresh, l, more...), result
+}
+
+func equal[T any](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Fatalf("%s (-want +got):\n%s", what, diff)
+	}
+}
+
+func writeFile(t testing.TB, data []byte) (path string) {
+	t.Helper()
+	path = newPath(t)
+	must(t, os.WriteFile(path, data, 0o600))
+	return path
 }
 
 func readFile(t testing.TB, path string) []byte {

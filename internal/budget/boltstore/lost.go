@@ -30,6 +30,20 @@ func (s *Store) dateLossLocked(t *table, now budget.Instant) {
 	}
 }
 
+// dropUndatedLossesLocked follows the first config after a repair. A limit that
+// it does not have starts like any new one.
+func (s *Store) dropUndatedLossesLocked() {
+	if s.allLost {
+		s.allLost = false
+		ints(s.settings(), rowAllLost, bit(false))
+	}
+	for _, t := range s.tables {
+		if t.loss != nil && t.loss.slot.Expires == 0 {
+			s.freeLocked(t, "")
+		}
+	}
+}
+
 // freeLocked ends a loss for one key, or with no key for all.
 func (s *Store) freeLocked(t *table, key string) {
 	if t.loss == nil {

@@ -1,6 +1,8 @@
 package boltstore
 
 import (
+	"strings"
+
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
@@ -19,6 +21,10 @@ func (sv *survey) migrateJournal(b *builder, r *replay, putChunk func(key, value
 		budget string
 		shelf  budget.Shelf
 	}
+	if sv.format != 1 {
+		return
+	}
+	r.inferZones()
 	days := map[*openDay]bool{}
 	for _, record := range sv.oldChunks {
 		key := []byte(record.key)
@@ -45,5 +51,17 @@ func (sv *survey) migrateJournal(b *builder, r *replay, putChunk func(key, value
 	}
 	for day := range days {
 		b.put(day.key(), day.closed(r.clock.last.Running))
+	}
+}
+
+// inferZones gives each account the time zone of its budget, which format 1
+// recorded only in the signatures of calendar windows.
+func (r *replay) inferZones() {
+	for _, t := range r.tables {
+		if _, zone, _ := strings.Cut(t.signature, " "); zone != "UTC" && zone != "" {
+			for _, a := range t.account.book.accounts {
+				a.loadZone(zone)
+			}
+		}
 	}
 }

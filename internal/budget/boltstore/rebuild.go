@@ -96,13 +96,18 @@ func (b *builder) flush() {
 	b.waiting, b.bytes = b.waiting[:0], 0
 }
 
-// putSettings adds a segment that holds only settings.
-func (b *builder) putSettings(first, number int64, rows []byte) {
-	var counters, history budget.Encoder
-	counters.Int(first)
+// putLast ends the log with a segment of what r holds beside its counters and history.
+func (b *builder) putLast(r *replay) {
+	var settings, counters, history budget.Encoder
+	encodeClock(&settings, r.clock, r.journal.next, r.changed)
+	r.encodeSettings(&settings)
+	counters.Int(r.firstSegment)
 	history.Int(0)
-	b.put(countersKey(number), append(counters, rows...))
-	b.put(historyKey(number), append(history, rows...))
+	for a := range r.eachAccount {
+		encodeTotals(&history, a)
+	}
+	b.put(countersKey(r.nextSegment), append(counters, settings...))
+	b.put(historyKey(r.nextSegment), append(history, settings...))
 }
 
 // copyTo puts all that the survey found, in the current format. It brings r, the
@@ -176,9 +181,7 @@ func (f *file) rebuild(old boltFile, sv *survey) error {
 	removeTemporaries(path)
 	temp, err := build(path, sv.identity, func(b *builder) error {
 		if sv.copyTo(b, r); sv.format != Format {
-			var rows budget.Encoder
-			encodeClock(&rows, r.clock, r.journal.next, r.changed)
-			b.putSettings(sv.first, sv.last+1, rows)
+			b.putLast(r)
 		}
 		return errors.Join(sv.readError, failpoint(false))
 	})

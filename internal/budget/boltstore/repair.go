@@ -67,10 +67,7 @@ func Repair(damaged, fresh string) (result RepairResult, _ error) {
 	}
 	temp, err := build(fresh, sv.identity, func(b *builder) error {
 		result.Entries = sv.copyTo(b, r)
-		var rows budget.Encoder
-		encodeClock(&rows, r.clock, r.journal.next, r.changed)
-		r.encodeSettings(&rows)
-		b.putSettings(sv.first, sv.last+1, rows)
+		b.putLast(r)
 		return sv.readError
 	})
 	if err != nil {

@@ -1,7 +1,6 @@
 package boltstore
 
 import (
-	"strings"
 	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
@@ -150,11 +149,7 @@ func (r *replay) settingRow(kind int64, d *budget.Decoder) bool {
 // datedTable reads a table and the signature of its window.
 func (r *replay) datedTable(d *budget.Decoder) *table {
 	t := r.table(decodeTableID(d))
-	if signature := d.Text(); signature != t.signature {
-		t.signature = signature
-		// Format 1 has no other record of a limit's time zone.
-		t.account.loadZone(signature[strings.LastIndexByte(signature, ' ')+1:])
-	}
+	t.signature = d.Text()
 	return t
 }
 

@@ -101,9 +101,7 @@ func (seg *segment) addCounters(t *table, now budget.Instant) {
 func (s *Store) encodeHistoryLocked(e *budget.Encoder) {
 	for _, a := range s.dirtyAccounts {
 		a.dirty = false
-		encodeName(e, rowTotals, a.book.name, a.limit)
-		ints(e, int64(a.spent), int64(a.refused.At), int64(a.refused.Cost))
-		e.Text(a.zone.String())
+		encodeTotals(e, a)
 	}
 	for _, h := range s.dirtyHours {
 		h.dirty = false
@@ -187,6 +185,12 @@ func encodeCarry(e *budget.Encoder, t *table, c carry) {
 	encodeTable(e, rowCarry, t)
 	e.Text(t.signature)
 	ints(e, c.at.Wall, c.at.Running, c.bornSince, c.expires, c.fades)
+}
+
+func encodeTotals(e *budget.Encoder, a *account) {
+	encodeName(e, rowTotals, a.book.name, a.limit)
+	ints(e, int64(a.spent), int64(a.refused.At), int64(a.refused.Cost))
+	e.Text(a.zone.String())
 }
 
 func encodeOpen(e *budget.Encoder, res *reservation) {

@@ -175,9 +175,8 @@ func (s *Store) applyLimits() {
 		t.account.follow(l)
 		claimed[t] = true
 	}
-	if s.allLost && len(s.limits) > 0 {
-		s.allLost = false
-		ints(s.settings(), rowAllLost, bit(false))
+	if len(s.limits) > 0 {
+		s.dropUndatedLossesLocked()
 	}
 	orphans := map[budget.TableID]int{}
 	var usedUp []budget.TableID

@@ -154,7 +154,7 @@ func (sv *survey) endAt(last int64) {
 				sv.first = (&budget.Decoder{Data: sv.read(r)}).Int()
 				return
 			}
-			sv.first = 1 // unless an earlier counters record says otherwise
+			sv.first = max(1, number-1) // unless an earlier counters record says otherwise
 		}
 	}
 }
@@ -214,7 +214,14 @@ func (sv *survey) firstMissing(keyOf func(int64) []byte) int64 {
 
 // countersWhole reports whether all that spending depends on can be read.
 func (sv *survey) countersWhole() bool {
-	return sv.hasIdentity && sv.endKnown && sv.firstMissing(countersKey) == 0
+	if !sv.hasIdentity || !sv.endKnown {
+		return false
+	}
+	if sv.firstMissing(countersKey) == 0 {
+		return true
+	}
+	r, lost, err := sv.replay()
+	return err == nil && !lost.all && len(r.markLost(lost)) == 0
 }
 
 func (sv *survey) find(key string) (int, bool) {
