@@ -2,7 +2,10 @@
 
 local cap, reportedKeys, otherKey = read('<dI4I4c0')
 input, position = ARGV[2], 1
-while position <= #input do steps[read('<B')]() end
+while position <= #input do
+  position = position + 1
+  steps[input:byte(position - 1)]()
+end
 
 -- The head of a flight says when it was charged, and which requests are open.
 local head = {pack('<ddd', serial, wall, running)}
@@ -46,11 +49,12 @@ for index, day in pairs(days) do
   local hash, fields, size, other = KEYS[index], {}, nil, nil
   for i, old in ipairs(bulk('HMGET', hash, day.keys)) do
     local key = day.keys[i]
+    local low, high, revealed = unpack(day.totals[key])
     if not old then size = (size or call('HLEN', hash)) + 1 end
     if key == otherKey or not old and size > reportedKeys then
-      other = added(other or call('HGET', hash, otherKey), unpack_('<I4i4', day.spent[key]))
+      other = added(other or call('HGET', hash, otherKey), low, high)
     else
-      push(fields, key, added(old, unpack_('<I4i4', day.spent[key])) .. day.revealed[key])
+      push(fields, key, added(old, low, high) .. revealed)
     end
   end
   if other then push(fields, otherKey, other) end

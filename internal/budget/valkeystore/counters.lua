@@ -22,6 +22,7 @@ local function bulk(command, key, list)
   return results
 end
 
+-- Steps that run for each key unpack the input themselves, which is faster than read.
 local input, position = ARGV[1], 1
 local function advance(...)
   position = select(-1, ...)
@@ -33,12 +34,16 @@ local function read(format) return advance(unpack_(format, input, position)) end
 -- Their weighted sum may be rounded, but its sign is always right.
 local HALF, TOP = 2^32, 2^31 - 1
 local function sign(low, high) return high * HALF + low end
-local function saturated(low, high) return sign(low - (HALF - 2), high - TOP) >= 0 end
+
+-- plus stops at zero and at budget.Saturated.
 local function plus(low, high, addLow, addHigh)
-  if saturated(low, high) or saturated(low + addLow, high + addHigh) then return HALF - 2, TOP end
-  low, high = low + addLow, high + addHigh
-  if sign(low, high) < 0 then return 0, 0 end
-  return low % HALF, high + math.floor(low / HALF)
+  if high == TOP and low >= HALF - 2 then return HALF - 2, TOP end
+  local sum = low + addLow
+  low = sum % HALF
+  high = high + addHigh + (sum - low) / HALF
+  if high < 0 then return 0, 0 end
+  if high > TOP or high == TOP and low > HALF - 2 then return HALF - 2, TOP end
+  return low, high
 end
 
 local seq, mayCreate, full, givenTime, seenWall, seenRunning, least, most, keepFor = read('<dBBdddddd')
@@ -119,8 +124,9 @@ local SLOT, SLOT_SIZE = '<dddddI4I4i4I4i4', 60
 
 -- extent returns when the last of a counter's own slots expires, and when the last fades.
 local function extent(c)
-  local expires, fades = 0, 0
-  for _, s in ipairs(c.slots) do
+  local expires, fades, slots = 0, 0, c.slots
+  for i = 1, #slots do
+    local s = slots[i]
     if not s.lent then
       if s.expires > expires then expires = s.expires end
       if s.fades > fades then fades = s.fades end
@@ -130,7 +136,10 @@ local function extent(c)
 end
 
 -- touch notes that slots from the i-th on are no longer as they are stored.
-local function touch(c, i) c.intact, c.dirty, c.low = math.min(c.intact, i - 1), true, nil end
+local function touch(c, i)
+  if i <= c.intact then c.intact = i - 1 end
+  c.dirty, c.low = true, false
+end
 
 local function remove(c, i)
   table.remove(c.slots, i)
@@ -139,7 +148,7 @@ end
 
 local function decode(c, stored)
   c.stored = stored
-  c.storedRevealed, c.start = unpack_('<I4c0', c.stored)
+  c.storedRevealed, c.start = unpack_('<I4c0', stored)
   c.intact = (#c.stored + 1 - c.start) / SLOT_SIZE
   for i = 1, c.intact do
     local born, name, expires, fades, member, window, low, high, heldLow, heldHigh = unpack_(SLOT, c.stored, c.start + (i - 1) * SLOT_SIZE)
@@ -161,10 +170,10 @@ end
 local function encode(c)
   if not c.dirty then return c.stored or '' end
   if #c.slots == 0 then return '' end
-  local parts = {pack('<I4c0', #c.revealed, c.revealed), c.intact > 0 and c.stored:sub(c.start, c.start + c.intact * SLOT_SIZE - 1) or ''}
+  local parts = {pack('<I4c0', #c.revealed, c.revealed), c.intact > 0 and c.stored:sub(c.start, c.start + c.intact * SLOT_SIZE - 1) or '', ''}
   for i = c.intact + 1, #c.slots do
     local s = c.slots[i]
-    parts[#parts + 1] = pack(SLOT, s.born, s.name, s.expires, s.fades, s.member, s.window, s.low, s.high, s.heldLow, s.heldHigh)
+    parts[2 + i - c.intact] = pack(SLOT, s.born, s.name, s.expires, s.fades, s.member, s.window, s.low, s.high, s.heldLow, s.heldHigh)
   end
   return table.concat(parts)
 end
@@ -219,9 +228,12 @@ end
 
 local counters = {}
 for i = 1, read('<I4') do
-  local t, overflow, key, revealed = read('<I4BI4c0I4c0')
+  local t, overflow, key, revealed
+  t, overflow, key, revealed, position = unpack_('<I4BI4c0I4c0', input, position)
   t = tables[t]
-  local c = {table = t, key = key, revealed = revealed, slots = {}, intact = 0, expires = 0, fades = 0}
+  -- Each field that most counters get is named here, so that the table need not grow.
+  local c = {table = t, key = key, revealed = revealed, slots = {}, intact = 0, expires = 0, fades = 0,
+    stored = false, start = 0, dirty = false, low = false, high = 0, claimed = false, taking = false}
   counters[i], t.loaded[#t.loaded + 1], t.loadedKeys[#t.loadedKeys + 1] = c, c, key
   if overflow == 1 then t.overflow = c end
 end
@@ -238,7 +250,8 @@ end
 local function net(c)
   if not c.low then
     c.low, c.high = 0, 0
-    for _, s in ipairs(c.slots) do
+    for i = 1, #c.slots do
+      local s = c.slots[i]
       if wall < s.expires then c.low, c.high = c.low + s.low, c.high + s.high end
     end
   end
@@ -276,7 +289,7 @@ local function book(c, like, low, high)
   return s
 end
 
-local function isLive(c) return c.claimed or extent(c) > wall end
+local function isLive(c) return c.claimed or not c.dirty and c.expires > wall or extent(c) > wall end
 
 -- lend gives a new counter the use of the overflow counter, as budget.Inherit does.
 -- The reply shows those slots, but they are saved only if the counter is claimed.
@@ -314,6 +327,7 @@ local function claim(c)
   if t.keys and c ~= t.overflow and not isLive(c) then t.keys = t.keys + 1 end
   if c.lent then
     for _, s in ipairs(c.slots) do s.lent = nil end
+    c.lent = nil
   end
-  c.claimed, c.lent = true, nil
+  c.claimed = true
 end

@@ -160,6 +160,37 @@ func TestAnAdmittedRequestTakesOneRoundTripWhichOthersShare(t *testing.T) {
 	}
 }
 
+func TestLikeRequestsInOneMessageAreChargedExactlyWhetherOrNotAllFit(t *testing.T) {
+	t.Parallel()
+	const cost = 4000*one + 1 // just under 2^32, so that every sum carries
+	server := valkeytest.Start(t)
+	for _, room := range []int64{100, 40} {
+		l := hourly(fmt.Sprint(room), budget.Amount(room)*cost)
+		g := open(t, server.URL(), Options{}, l)
+		lane, _ := g.lane("api")
+		lane.sending.Lock() // until all are waiting
+		var admitted atomic.Int64
+		var group sync.WaitGroup
+		for range 60 {
+			group.Go(func() {
+				if ok, _ := g.spend(charge(l, "", cost)); ok {
+					admitted.Add(1)
+				}
+			})
+		}
+		harness.Eventually(t, "the requests to wait", func() bool {
+			lane.mu.Lock()
+			defer lane.mu.Unlock()
+			return len(lane.queue) > 0 && len(lane.queue[0].jobs) >= 60
+		})
+		lane.sending.Unlock()
+		group.Wait()
+		if g.wantUsed(l, "", budget.Amount(min(room, 60))*cost); admitted.Load() != min(room, 60) {
+			t.Errorf("admitted %d of 60 with room for %d", admitted.Load(), room)
+		}
+	}
+}
+
 func TestAFloodIsRefusedLocallyAndRoomFromElsewhereIsNoticedWithinASecond(t *testing.T) {
 	t.Parallel()
 	server, caller, ceiling := valkeytest.Start(t), hourly("caller", 5*one, budget.ByIP), hourly("ceiling", 2*one)

@@ -66,14 +66,17 @@ local function release(c, name, madeAt, low, high, heldLow, heldHigh)
   if not s then return end
   s.low, s.high = plus(s.low, s.high, -low, -high)
   s.heldLow, s.heldHigh = plus(s.heldLow, s.heldHigh, -heldLow, -heldHigh)
-  if sign(s.low, s.high) == 0 then remove(c, i) else touch(c, i) end
+  if s.low + s.high == 0 then remove(c, i) else touch(c, i) end
 end
 
 -- release: take some use, and some of what is held, out of the slot of a charge.
 -- A counter that is left with only inherited use gives up its place.
 steps[2] = function()
-  local c = counters[read('<I4')]
-  release(c, read('<ddI4i4I4i4'))
+  local c, name, madeAt, low, high, heldLow, heldHigh
+  c, name, madeAt, low, high, heldLow, heldHigh, position = unpack_('<I4ddI4i4I4i4', input, position)
+  c = counters[c]
+  release(c, name, madeAt, low, high, heldLow, heldHigh)
+  if low + high == 0 then return end
   for _, s in ipairs(c.slots) do
     if c.set or s.member ~= INHERITED and wall < s.expires then return end
   end
@@ -95,10 +98,12 @@ end
 
 -- A charge's test is one of these, or else that its counter has room.
 local PASSES, FAILS = 1, 2
-local function readCharge()
-  local t, c, maxKeys, test, inherits, amountLow, amountHigh, low, high, member = read('<I4I4dBBI4i4I4i4d')
-  return {table = tables[t], counter = counters[c], maxKeys = maxKeys, test = test, inherits = inherits == 1,
-    amountLow = amountLow, amountHigh = amountHigh, low = low, high = high, costs = low + high > 0, member = member}
+local function readCharge(into)
+  local charge, t, c, inherits = into or {}, nil, nil, nil
+  t, c, charge.maxKeys, charge.test, inherits, charge.amountLow, charge.amountHigh, charge.low, charge.high, charge.member, position =
+    unpack_('<I4I4dBBI4i4I4i4d', input, position)
+  charge.table, charge.counter, charge.inherits, charge.costs = tables[t], counters[c], inherits == 1, charge.low + charge.high > 0
+  return charge
 end
 
 -- room returns what c has left for a charge, which may be below zero, and whether c has any amount at all.
@@ -114,7 +119,7 @@ end
 
 local function hasRoom(charge, c, low, high)
   local roomLow, roomHigh, open = room(charge, c)
-  return sign(roomLow - (sign(low, high) > 0 and low or low + 1), roomHigh - high) >= 0, open
+  return sign(roomLow - (low + high > 0 and low or 1), roomHigh - high) >= 0, open
 end
 
 -- judge picks the charge's counter, and returns whether it fits and what Go must know.
@@ -144,8 +149,8 @@ steps[4] = function()
   result(string.char(fits and 1 or 0, flags))
 end
 
-local function admit(charge)
-  local c, t, low, high = charge.target, charge.table, charge.low, charge.high
+local function admit(charge, times)
+  local c, t, low, high = charge.target, charge.table, plus(0, 0, times * charge.low, times * charge.high)
   if not c or not (charge.costs or charge.member ~= 0) then return end
   claim(c)
   if charge.member ~= 0 then
@@ -175,16 +180,20 @@ end
 -- limits or to none. Each gets a byte, and then one for each of its charges.
 local BYTES = {[0] = '\0', '\1', '\2', '\3'}
 local ADMITTED, PAUSED, NO_MEMORY = BYTES[1], BYTES[2], BYTES[3]
+local charges = {}
 steps[5] = function()
-  local times, reserving, count = read('<I4BI4')
-  local charges = {}
-  for i = 1, count do charges[i] = readCharge() end
-  for _ = 1, times do
-    local at, all = #verdicts + 1, true
+  local left, reserving, count
+  left, reserving, count, position = unpack_('<I4BI4', input, position)
+  for i = 1, count do charges[i] = readCharge(charges[i]) end
+  while left > 0 do
+    -- If there is room for all that are left, they are charged as one.
+    local at, all, times = #verdicts + 1, true, left
     verdicts[at] = BYTES[0]
     for i = 1, count do
-      local fits, flags = judge(charges[i])
+      local charge = charges[i]
+      local fits, flags = judge(charge)
       all, verdicts[at + i] = all and fits, BYTES[flags]
+      if times > 1 and fits and (charge.member ~= 0 or not hasRoom(charge, charge.target, times * charge.low, times * charge.high)) then times = 1 end
     end
     if reserving == 1 and state.paused then
       verdicts[at] = PAUSED
@@ -192,8 +201,10 @@ steps[5] = function()
       verdicts[at] = NO_MEMORY
     elseif reserving == 1 and all then
       verdicts[at], admitted = ADMITTED, true
-      for i = 1, count do admit(charges[i]) end
+      for i = 1, count do admit(charges[i], times) end
     end
+    if times > 1 then verdicts[#verdicts + 1] = table.concat(verdicts, '', at):rep(times - 1) end
+    left = left - times
   end
 end
 
@@ -279,10 +290,12 @@ end
 
 -- total: add to what a key has spent on a day.
 steps[14] = function()
-  local hash, date, key, revealed, low, high = read('<I4I4I4c0I4c0I4i4')
-  local day = days[hash] or {date = date, keys = {}, spent = {}, revealed = {}}
-  if not day.spent[key] then day.keys[#day.keys + 1] = key end
-  days[hash], day.spent[key], day.revealed[key] = day, added(day.spent[key], low, high), revealed
+  local hash, date, key, revealed, low, high
+  hash, date, key, revealed, low, high, position = unpack_('<I4I4I4c0I4c0I4i4', input, position)
+  local day = days[hash] or {date = date, keys = {}, totals = {}}
+  local total = day.totals[key]
+  if total then low, high = plus(total[1], total[2], low, high) else day.keys[#day.keys + 1] = key end
+  days[hash], day.totals[key] = day, {low, high, revealed}
 end
 
 -- memo: replace a memo if it holds old, and otherwise skip some steps.
