@@ -121,9 +121,10 @@ func (l *lane) apply(ctx context.Context, limits []*budget.Limit) (orphans map[b
 	}
 	orphans = map[budget.TableID]int{}
 	for _, t := range l.tablesIn(state) {
-		switch i := slices.IndexFunc(limits, func(limit *budget.Limit) bool { return limit.Budget == l.name && limit.Table() == t.id }); {
+		switch i := slices.IndexFunc(limits, func(limit *budget.Limit) bool { return limit.Budget == l.name && idOf(limit) == t.id }); {
+		case t.id.concurrent:
 		case i < 0:
-			orphans[t.id], err = l.store.liveKeys(ctx, t, clock.Wall)
+			orphans[t.id.TableID], err = l.store.liveKeys(ctx, t, clock.Wall)
 		case counted(limits[i]) && state[t.field] != strconv.Itoa(t.window.Load().sum):
 			err = l.carry(ctx, t, clock.Instant)
 		}
@@ -147,8 +148,6 @@ func (l *lane) tablesIn(state map[string]string) (tables []*table) {
 	return tables
 }
 
-var concurrentSum = windowOf(budget.ConcurrentWindow()).sum
-
 // carry moves what counts at one moment into the table's window. It may be
 // repeated, by any gateway, because it leaves the slots of that window alone.
 func (l *lane) carry(ctx context.Context, t *table, at budget.Instant) error {
@@ -158,7 +157,6 @@ func (l *lane) carry(ctx context.Context, t *table, at budget.Instant) error {
 			for key := range counters {
 				p := m.step(stepCarry)
 				p.count(m.counter(t, key, ""))
-				p.count(concurrentSum)
 				p.times(at.Wall, w.Span(at.Wall).Expires, at.Running+w.Life(at.Wall))
 			}
 		}, nil)

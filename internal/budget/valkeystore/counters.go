@@ -28,7 +28,7 @@ func (s *Store) Counters(ctx context.Context, q budget.CounterQuery) ([]budget.C
 	var state map[string]string
 	var reads errgroup.Group
 	reads.Go(func() (err error) {
-		state, err = s.fields(ctx, l.keys.state, []string{r.table.field, fieldHasAmounts + r.table.field})
+		state, err = s.fields(ctx, l.keys.state, []string{r.table.field, r.table.amountsField})
 		return err
 	})
 	reads.Go(func() (err error) {
@@ -38,7 +38,7 @@ func (s *Store) Counters(ctx context.Context, q budget.CounterQuery) ([]budget.C
 	if err := reads.Wait(); err != nil {
 		return nil, err
 	}
-	r.hasAmounts = state[fieldHasAmounts+r.table.field] != ""
+	r.hasAmounts = state[r.table.amountsField] != ""
 
 	switch {
 	case q.Refusing:

@@ -105,15 +105,15 @@ local clock = pack(CLOCK, serial, wall, running, behind, setBackAt, suspectFrom,
 -- spans repeat; for another span of the calendar, Go must be asked again.
 local tables, stale = {}, false
 for i = 1, read('<I4') do
-  local key, field, window, from, to, expires, length, life = read('<I4I4c0I4ddddd')
+  local key, field, amountsField, window, from, to, expires, length, life = read('<I4I4c0I4c0I4ddddd')
   if length > 0 then
     expires = expires + math.floor((wall - from) / (to - from)) * (to - from)
   elseif life > 0 and (wall < from or wall >= to) then
     stale = true
   end
   tables[i] = {
-    counters = KEYS[key], live = KEYS[key + 1], fading = KEYS[key + 2], order = KEYS[key + 3], amounts = KEYS[key + 4], field = field,
-    window = window, expires = expires, fades = running + life, grantExpires = length > 0 and wall + length or expires,
+    counters = KEYS[key], live = KEYS[key + 1], fading = KEYS[key + 2], order = KEYS[key + 3], amounts = KEYS[key + 4],
+    field = field, amountsField = amountsField, window = window, expires = expires, fades = running + life, grantExpires = length > 0 and wall + length or expires,
     loaded = {}, loadedKeys = {},
   }
 end
@@ -241,7 +241,7 @@ for _, t in ipairs(tables) do
   for i, stored in ipairs(bulk('HMGET', t.counters, t.loadedKeys)) do
     if stored then decode(t.loaded[i], stored) end
   end
-  if state['set:' .. t.field] then
+  if state[t.amountsField] then
     for i, amount in ipairs(bulk('HMGET', t.amounts, t.loadedKeys)) do t.loaded[i].set = amount end
   end
 end

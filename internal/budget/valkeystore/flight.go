@@ -200,7 +200,7 @@ func (l *lane) restore(owner, id, head string, body []byte) ([]reservation, erro
 		return nil, err
 	}
 	for i := range f.limits {
-		f.limits[i].table = l.table(f.limits[i].limit.Table())
+		f.limits[i].table = l.table(idOf(f.limits[i].limit))
 	}
 	var open []reservation
 	for offset := 0; len(d.Data) > 0; {

@@ -85,7 +85,7 @@ func (l *lane) importSnapshot(snapshot *budget.Snapshot) error {
 			steps = append(steps, func(m *message) { m.adopt(&table, &table.Counters[i], binary.LittleEndian.Uint32(id[:]), snapshot.Now) })
 		}
 		for key, amount := range table.Set {
-			steps = append(steps, func(m *message) { m.setAmount(l.table(table.ID), key, &amount) })
+			steps = append(steps, func(m *message) { m.setAmount(l.table(tableID{TableID: table.ID}), key, &amount) })
 		}
 	}
 	for _, memo := range snapshot.Memos {
@@ -118,7 +118,7 @@ func (l *lane) importSnapshot(snapshot *budget.Snapshot) error {
 // adopt gives a counter the slots of another ledger, in place of any that it has from there.
 func (m *message) adopt(table *budget.TableSnapshot, counter *budget.CounterSnapshot, ledger uint32, now budget.Instant) {
 	p := m.step(stepAdopt)
-	p.count(m.counter(m.lane.table(table.ID), counter.Key, counter.Revealed))
+	p.count(m.counter(m.lane.table(tableID{TableID: table.ID}), counter.Key, counter.Revealed))
 	p.number(-int64(ledger) - 1) // no charge's slot has a name below zero
 	p.count(signatureSum(table.Window))
 	p.count(len(counter.Slots))

@@ -43,13 +43,12 @@ func (k *keys) day(id dayID) string {
 
 // The fields of a budget's state.
 const (
-	fieldPaused     = "paused"
-	fieldEntries    = "entries"   // how many each shelf holds
-	fieldUpgraded   = "upgraded"  // the last serial of format 1, until its journal is in the day totals
-	fieldSpent      = "spent:"    // and a limit: its total
-	fieldTable      = "table:"    // and a table: the sum of the window that dated its slots, or windowMixed
-	fieldHasAmounts = "set:"      // and a table's field: present if SetAmount has given it any
-	fieldImported   = "imported:" // and the id of a ledger file: when that had last changed
+	fieldPaused   = "paused"
+	fieldEntries  = "entries"   // how many each shelf holds
+	fieldUpgraded = "upgraded"  // the last serial of format 1, until its journal is in the day totals
+	fieldSpent    = "spent:"    // and a limit: its total
+	fieldTable    = "table:"    // and a table: the sum of the window that dated its slots, or windowMixed
+	fieldImported = "imported:" // and the id of a ledger file: when that had last changed
 
 	windowMixed = "mixed"
 )
@@ -76,14 +75,26 @@ func parseTime(text string) budget.Micros {
 
 func formatTime(t budget.Micros) string { return strconv.FormatInt(int64(t), 10) }
 
+// tableID names a table. While a limit is concurrent it counts in a table apart,
+// so that no use is carried into or out of it.
+type tableID struct {
+	budget.TableID
+	concurrent bool
+}
+
+func idOf(l *budget.Limit) tableID { return tableID{l.Table(), l.Window.Concurrent()} }
+
+const concurrentSuffix = ":concurrent"
+
 // table is the counters of one limit.
 type table struct {
-	id budget.TableID
+	id tableID
 	// counters is a hash. The next three are sorted sets of its keys: by when they
 	// expire, to count them; by when they fade, to delete them; and by key, to page them.
 	counters, live, fading, order string
 	// amounts is a hash of what SetAmount has set.
-	amounts string
+	// The budget's state has amountsField while that is not empty.
+	amounts, amountsField string
 	// refused are hashes of each key's lastRefusal, the newer first.
 	refused [2]string
 	field   string
@@ -115,22 +126,27 @@ func (w *window) write(p *packer, wall budget.Micros) {
 
 func signatureSum(signature string) int { return int(crc32.ChecksumIEEE([]byte(signature)) >> 1) }
 
-func newTable(k *keys, id budget.TableID) *table {
+func newTable(k *keys, id tableID) *table {
 	name := url.QueryEscape(id.Limit) + ":" + url.QueryEscape(id.By)
+	amounts := "amounts:" + name
+	if id.concurrent {
+		name += concurrentSuffix
+	}
 	key := func(kind string) string { return k.base + kind + ":" + name }
 	return &table{
 		id: id, field: fieldTable + name, counters: key("counters"), live: key("live"), fading: key("fading"), order: key("order"),
-		amounts: key("amounts"), refused: [2]string{key("refused"), key("refused-before")},
+		amounts: k.base + amounts, amountsField: amounts, refused: [2]string{key("refused"), key("refused-before")},
 	}
 }
 
 // parseTableField returns the table that a field of a budget's state stands for.
-func parseTableField(name, field string) (id budget.TableID, ok bool) {
+func parseTableField(name, field string) (id tableID, ok bool) {
 	rest, ok := strings.CutPrefix(field, fieldTable)
 	limit, by, _ := strings.Cut(rest, ":")
+	by, concurrent := strings.CutSuffix(by, concurrentSuffix)
 	limit, _ = url.QueryUnescape(limit) // newTable escaped both
 	by, _ = url.QueryUnescape(by)
-	return budget.TableID{Budget: name, Limit: limit, By: by}, ok
+	return tableID{budget.TableID{Budget: name, Limit: limit, By: by}, concurrent}, ok
 }
 
 // windowFor returns the window in which a charge to l is judged.

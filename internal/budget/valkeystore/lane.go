@@ -44,7 +44,7 @@ type lane struct {
 	wake chan struct{}
 	// configured holds the budget's limits in the current config.
 	configured []*budget.Limit
-	tables     map[budget.TableID]*table
+	tables     map[tableID]*table
 	claimed    map[*budget.Limit]*table // a cache of tables
 	queue      []*group
 	// due asks for a message even if nobody waits for one.
@@ -71,7 +71,7 @@ type contact struct {
 func newLane(s *Store, name string) *lane {
 	l := &lane{
 		store: s, name: name, keys: keysOf(s.config.prefix, name),
-		tables: map[budget.TableID]*table{}, claimed: map[*budget.Limit]*table{},
+		tables: map[tableID]*table{}, claimed: map[*budget.Limit]*table{},
 	}
 	l.message = message{lane: l, numbers: map[counterID]int{}}
 	l.refusals = newRefusals()
@@ -97,7 +97,7 @@ func (l *lane) tableOf(limit *budget.Limit) *table {
 func (l *lane) tableOfLocked(limit *budget.Limit) *table {
 	t := l.claimed[limit]
 	if t == nil {
-		t = l.tableLocked(limit.Table())
+		t = l.tableLocked(idOf(limit))
 		if counted(limit) {
 			t.window.CompareAndSwap(nil, windowOf(limit.Window))
 		}
@@ -106,13 +106,13 @@ func (l *lane) tableOfLocked(limit *budget.Limit) *table {
 	return t
 }
 
-func (l *lane) table(id budget.TableID) *table {
+func (l *lane) table(id tableID) *table {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.tableLocked(id)
 }
 
-func (l *lane) tableLocked(id budget.TableID) *table {
+func (l *lane) tableLocked(id tableID) *table {
 	if l.tables[id] == nil {
 		l.tables[id] = newTable(&l.keys, id)
 	}

@@ -245,14 +245,13 @@ func (m *message) setState(field, value string) {
 
 // send completes the header for a server whose time is about wall, and makes one attempt.
 func (m *message) send(ctx context.Context, wall budget.Micros, full bool) (*reply, error) {
-	s, p := m.lane.store, &m.header
+	s, p, keys := m.lane.store, &m.header, m.keys
 	p.count(len(m.tables))
 	for _, t := range m.tables {
-		p.count(numberIn(&m.keys, t.counters))
-		for _, key := range [...]string{t.live, t.fading, t.order, t.amounts} {
-			numberIn(&m.keys, key) // the script finds these after the first
-		}
+		p.count(len(keys) + 1)
+		keys = append(keys, t.counters, t.live, t.fading, t.order, t.amounts)
 		p.text(t.field)
+		p.text(t.amountsField)
 		t.window.Load().write(p, wall)
 	}
 	p.count(len(m.counters))
@@ -264,8 +263,9 @@ func (m *message) send(ctx context.Context, wall budget.Micros, full bool) (*rep
 	}
 	p.count(len(m.owners))
 	for _, owner := range m.owners {
-		p.count(numberIn(&m.keys, owner))
+		p.count(numberIn(&keys, owner))
 	}
+	m.keys = keys[:len(m.keys)] // the buffer, for the next message
 	p.number(int64(s.options.journalCap))
 	p.count(budget.ReportedKeys)
 	p.text(budget.OtherKey)
@@ -281,7 +281,7 @@ func (m *message) send(ctx context.Context, wall budget.Micros, full bool) (*rep
 		run = fullScript
 	}
 	args := []string{valkey.BinaryString(m.header), valkey.BinaryString(m.steps), valkey.BinaryString(m.flightBody())}
-	values, err := run.Exec(ctx, client, m.keys, args).ToArray()
+	values, err := run.Exec(ctx, client, keys, args).ToArray()
 	if err != nil {
 		// The client may still hold the command, so its bytes must not be written over.
 		m.header, m.steps, m.body = nil, slices.Clone(m.steps), slices.Clone(m.body)

@@ -252,17 +252,14 @@ steps[10] = function()
   end
 end
 
--- carry: give new dates to the slots of another window that counted at some moment,
--- but drop those that would enter or leave a concurrent limit. It also indexes the counter.
+-- carry: give new dates to the slots of another window that counted at some moment.
+-- It also puts the counter in every index.
 steps[11] = function()
-  local c, concurrent, at, expires, fades = read('<I4I4ddd')
+  local c, at, expires, fades = read('<I4ddd')
   c = counters[c]
   c.dirty, c.fades = true, 0
-  for i = #c.slots, 1, -1 do
-    local s = c.slots[i]
-    if (s.window == concurrent) ~= (c.table.window == concurrent) then
-      remove(c, i)
-    elseif s.window ~= c.table.window and at < s.expires then
+  for i, s in ipairs(c.slots) do
+    if s.window ~= c.table.window and at < s.expires then
       s.window, s.expires, s.fades = c.table.window, expires, fades
       touch(c, i)
     end
@@ -318,7 +315,7 @@ steps[16] = function()
   c = counters[c]
   c.set = amount ~= '' and amount
   if c.set then call('HSET', c.table.amounts, c.key, amount) else call('HDEL', c.table.amounts, c.key) end
-  set('set:' .. c.table.field, call('EXISTS', c.table.amounts) == 1 and '1' or nil)
+  set(c.table.amountsField, call('EXISTS', c.table.amounts) == 1 and '1' or nil)
 end
 
 -- refused: note the last refusals of some keys. A hash that is full becomes the older one.
