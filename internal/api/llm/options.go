@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -34,6 +35,8 @@ var rateNames = map[string]kind{
 	"output": output, "reasoning": reasoning, "audio_output": audioOutput,
 }
 
+var countNames = []string{"window", "max_output", "image"}
+
 const (
 	priceNames = "input, cached, cache_write, cache_write_long, audio_input, output, reasoning, audio_output, window, max_output and image"
 	// maxCount bounds every count of tokens, so that no product of two overflows.
@@ -57,12 +60,9 @@ func (o *Options) Keywords() map[string]api.Keyword {
 			return err
 		}},
 		"max_output": {Usage: "<tokens>", Parse: func(args []string) error {
-			n, err := parseNumber(args[0])
-			if err != nil || !isCount(n) {
-				return fmt.Errorf("%q is not a whole number of tokens from 1 to %d", args[0], maxCount)
-			}
+			n, err := parseCount(args[0])
 			o.MaxOutput = int64(n)
-			return nil
+			return err
 		}},
 		"harmless": {Usage: "<name> ...", Repeatable: true, Parse: func(args []string) error {
 			o.Harmless = append(o.Harmless, args...)
@@ -84,7 +84,11 @@ func (o *Options) parsePrice(args []string) error {
 		if _, repeated := price[pairs[0]]; repeated {
 			return fmt.Errorf("the price of %q has %s twice", model, pairs[0])
 		}
-		n, err := parseNumber(strings.TrimPrefix(pairs[1], "$"))
+		parse := parseNumber
+		if slices.Contains(countNames, pairs[0]) {
+			parse = parseCount
+		}
+		n, err := parse(strings.TrimPrefix(pairs[1], "$"))
 		if err != nil {
 			return fmt.Errorf("%s of %q: %w", pairs[0], model, err)
 		}
@@ -105,13 +109,22 @@ func parseNumber(text string) (float64, error) {
 	return n, nil
 }
 
+// parseCount takes no point, because 128.000 may be meant as thousands.
+func parseCount(text string) (float64, error) {
+	n, err := parseNumber(text)
+	if err != nil || !isCount(n) || strings.Contains(text, ".") {
+		return 0, fmt.Errorf("%q is not a whole number of tokens from 1 to %d; write it like 128000", text, maxCount)
+	}
+	return n, nil
+}
+
 func isRate(n float64) bool  { return n >= 0 && n <= maxCount }
 func isCount(n float64) bool { return n >= 1 && n <= maxCount && n == math.Trunc(n) }
 
 func (p Price) check(model string) error {
 	for name, n := range p {
 		_, rate := rateNames[name]
-		switch count := name == "window" || name == "max_output" || name == "image"; {
+		switch count := slices.Contains(countNames, name); {
 		case !rate && !count:
 			return fmt.Errorf("the price of %q has %q; the names are %s", model, name, priceNames)
 		case count && !isCount(n):
