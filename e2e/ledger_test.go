@@ -147,3 +147,59 @@ func TestALedgerThatCannotBeCreatedStopsTheLoad(t *testing.T) {
 	c.Configure(guardedPool(harness.NewPool(t), "", fmt.Sprintf("budget {\nstore bolt %q\n}", path)))
 	wantWords(t, fmt.Sprint(c.TryStart()), "plain-file", "not a directory")
 }
+
+// testdata/format1.db was written by the last version of format 1, with this
+// config: ann made three calls, and bob made one and was granted two.
+func TestALedgerOfFormat1IsMigratedAtStart(t *testing.T) {
+	t.Parallel()
+	c := harness.New(t)
+	path := c.WriteFile("old.db", string(mustRead(t, "testdata/format1.db")))
+	c.Configure(guardedSite("api", "limit calls 5 per 3660d {\nby {header.X-Key}\n}", mirrorAPI(t), fmt.Sprintf("budget {\nstore bolt %q\nretain 3660d\n}", path)))
+	c.Start()
+	c.WaitLog("migrated the ledger")
+	c.Admin("GET", "/budget/journal", "").Want(t, 200, "entries.0.action", "grant", "entries.4.outcome", "kept")
+	c.Admin("GET", "/budget/report?budget=api&from=2027-01-04&to=2027-01-04", "").Want(t, 200, "rows.0.spent", "SPENT0", "rows.1.spent", "SPENT1")
+	wantRoom(t, 2, getting(c, "/", "X-Key: ann"))
+	c.Crash()
+	wantRoom(t, 0, getting(c, "/", "X-Key: ann"))
+	wantRoom(t, 6, getting(c, "/", "X-Key: bob"))
+}
+
+func TestSpendingGoesOnAfterABitFlipsInTheJournal(t *testing.T) {
+	t.Parallel()
+	c, pool := servePool(t, "allowance unlisted 3")
+	for range 2 {
+		c.Acquire("", "small").Want(t, 200)
+	}
+	id := []byte(c.Admin("GET", "/budget/journal", "").Field("entries.1.request_id"))
+	c.Stop()
+	flipped := bytes.Clone(id)
+	flipped[0] ^= 1
+	replaceFile(t, c.LedgerPath(), bytes.ReplaceAll(mustRead(t, c.LedgerPath()), id, flipped))
+	c.Start()
+	c.WaitLog("was rebuilt", c.LedgerPath())
+	wantRoom(t, 1, acquiring(c, "", "small"))
+	wantDelivered(t, pool, 3)
+}
+
+func TestARepairedLedgerIsUsedUpWhereCountersWereLostUntilItIsReset(t *testing.T) {
+	t.Parallel()
+	c := serveGeneral(t, "limit calls 3 per 30d {\nby {header.X-Key}\n}")
+	c.Get("/", "X-Key: ann").Want(t, 200)
+	key := []byte(c.Admin("GET", "/budget/journal", "").Field("entries.0.keys.0.key"))
+	c.Get("/", "X-Key: bob").Want(t, 200)
+	c.Stop()
+	damaged := c.WriteFile("damaged.db", string(bytes.ReplaceAll(mustRead(t, c.LedgerPath()), key, bytes.ToUpper(key))))
+	replaceFile(t, c.LedgerPath(), mustRead(t, damaged))
+	c.Start()
+	c.Get("/", "X-Key: ann").Want(t, 503)
+	c.WaitLog(`"error"`, "caddy budget repair")
+
+	repaired := filepath.Join(c.Dir, "repaired.db")
+	wantWords(t, c.MustRun("budget", "repair", damaged, repaired), "calls")
+	replaceFile(t, c.LedgerPath(), mustRead(t, repaired))
+	awaitLedger(t, c)
+	wantRoom(t, 0, getting(c, "/", "X-Key: ann"))
+	c.MustRun("budget", "reset", "api", "calls")
+	wantRoom(t, 2, getting(c, "/", "X-Key: bob"))
+}

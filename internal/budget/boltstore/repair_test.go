@@ -272,3 +272,26 @@ func TestRepairTakesNoLedgerInUseAndOverwritesNothing(t *testing.T) {
 	equal(t, "result for a sound ledger", result, RepairResult{Counters: 1, Entries: 4})
 	repaired.wantUsed("a", 4)
 }
+
+func TestAJournalPageThatGoesBadInUseIsRebuiltAndSpendingGoesOn(t *testing.T) {
+	r := openRig(t, newPath(t), daily(99))
+	r.spend("a", 60)
+	must(t, r.flush())
+	sv := surveyOf(t, r.image())
+	end, _ := sv.find(string(keyStartChunk + 1))
+	page := sv.records[end-1].offset / sv.pages.pageSize * sv.pages.pageSize
+	file, err := os.OpenFile(r.file.path, os.O_WRONLY, 0)
+	must(t, err)
+	_, err = file.WriteAt([]byte{0xff, 0xff}, int64(page)+8) // the kind of page
+	must(t, errors.Join(err, file.Close()))
+
+	if err := r.try("a", budget.Kept); err != nil && !errors.Is(err, budget.ErrUnavailable) {
+		t.Fatal(err)
+	}
+	eventually(t, "the file is rebuilt", func() bool { return r.logs.FilterMessageSnippet("was rebuilt").Len() > 0 })
+	r.waitUntilUp()
+	r.spend("a", 1)
+	after := r.crash()
+	after.wantUsed("a", 62)
+	equal(t, "entries", len(after.entries()), 62)
+}
