@@ -158,7 +158,7 @@ func TestALedgerOfFormat1IsMigratedAtStart(t *testing.T) {
 	c.Start()
 	c.WaitLog("migrated the ledger")
 	c.Admin("GET", "/budget/journal", "").Want(t, 200, "entries.0.action", "grant", "entries.4.outcome", "kept")
-	c.Admin("GET", "/budget/report?budget=api&from=2027-01-04&to=2027-01-04", "").Want(t, 200, "rows.0.spent", "SPENT0", "rows.1.spent", "SPENT1")
+	c.Admin("GET", "/budget/report?budget=api&from=2027-01-04&to=2027-01-04", "").Want(t, 200, "rows.0.spent", "3", "rows.1.spent", "1")
 	wantRoom(t, 2, getting(c, "/", "X-Key: ann"))
 	c.Crash()
 	wantRoom(t, 0, getting(c, "/", "X-Key: ann"))

@@ -99,7 +99,8 @@ type Store interface {
 }
 
 // Reservation is a charge whose outcome is not known yet. If it is never
-// settled, it stays charged. Its methods are called one at a time, and Settle last.
+// settled, it stays charged. Its methods are called one at a time, and Settle
+// last: a store may use the same Reservation for another request afterwards.
 type Reservation interface {
 	// Settle applies each charge's Final and Move to the window that the charge
 	// was made in, and is called once. When it returns, room that was given back

@@ -1,6 +1,7 @@
 package boltstore
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -146,7 +147,7 @@ func (f *file) inspect(accept func(*survey) error) (info fs.FileInfo, rebuilt bo
 	case max(sv.format, sv.statedFormat) > Format:
 		return nil, false, newerFormat(max(sv.format, sv.statedFormat))
 	case sv.cutShort || !sv.countersWhole(): // a short file may be a backup that is still being copied
-		return nil, false, fmt.Errorf("%w: %w", errDamaged, sv.damage)
+		return nil, false, fmt.Errorf("%w, and counters may be lost; the first fault: %w", errDamaged, sv.damage)
 	case sv.damage == nil && sv.format == Format:
 		f.journal = sv.journal
 		return info, false, accept(sv)
@@ -241,7 +242,7 @@ func (f *file) write(seg *segment) error {
 func (f *file) put(tx *bbolt.Tx, seg *segment) error {
 	log := tx.Bucket(bucketLog)
 	switch {
-	case log != nil && int64(log.Sequence()) == seg.number:
+	case log != nil && int64(log.Sequence()) == seg.number && bytes.Equal(unsealed(log.Get(countersKey(seg.number))), seg.counters):
 		return nil // an attempt that seemed to fail got through; this commit syncs it
 	case log == nil || int64(log.Sequence()) != seg.number-1:
 		return errReplaced

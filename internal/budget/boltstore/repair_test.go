@@ -295,3 +295,22 @@ func TestAJournalPageThatGoesBadInUseIsRebuiltAndSpendingGoesOn(t *testing.T) {
 	after.wantUsed("a", 62)
 	equal(t, "entries", len(after.entries()), 62)
 }
+
+// The copy ends with a segment of the number that the store is about to write.
+func TestARepairedCopyDoesNotPassForTheFileInUse(t *testing.T) {
+	r := openRig(t, newPath(t), daily(10))
+	r.spend("a", 4)
+	must(t, r.flush())
+	fresh := newPath(t)
+	_, err := Repair(writeFile(t, r.image()), fresh)
+	must(t, errors.Join(err, os.Rename(fresh, r.file.path)))
+	if err := r.try("a", budget.Kept); !errors.Is(err, errReplaced) {
+		t.Fatalf("got %v", err)
+	}
+	_ = r.Close() // it cannot write the refund
+	f := file{path: r.file.path, identity: r.file.identity}
+	defer f.close()
+	if err := f.rewrite(&segment{number: r.nextSegment - 1, counters: []byte("other rows")}); !errors.Is(err, errReplaced) {
+		t.Fatalf("trying the commit again gave %v", err)
+	}
+}
