@@ -40,6 +40,13 @@ func NewPage(q CounterQuery) *Page {
 	return &Page{query: q, best: worstFirst{mostUsed: q.MostUsed}}
 }
 
+// Expect makes room for as many of n counters as the page may take.
+func (p *Page) Expect(n int) {
+	if p.query.Containing == "" {
+		p.best.counters = slices.Grow(p.best.counters, min(n, p.query.Count))
+	}
+}
+
 // Full reports whether the page has Count counters.
 func (p *Page) Full() bool { return len(p.best.counters) >= p.query.Count }
 
@@ -109,17 +116,13 @@ func (p *Page) Counters() []Counter {
 // OrderByKey returns the numbers from 0 to n-1 in the order of their keys. It sorts
 // copies of each key's first bytes, since a million keys do not fit the CPU's cache.
 func OrderByKey(n int, key func(i int) string) []int {
-	type item struct {
-		high, low uint64
-		i         int
-	}
-	items := make([]item, n)
+	items := make([]keyStart, n)
 	for i := range items {
 		var start [16]byte
 		copy(start[:], key(i))
-		items[i] = item{binary.BigEndian.Uint64(start[:]), binary.BigEndian.Uint64(start[8:]), i}
+		items[i] = keyStart{binary.BigEndian.Uint64(start[:]), binary.BigEndian.Uint64(start[8:]), i}
 	}
-	slices.SortFunc(items, func(a, b item) int {
+	sortByHigh(items, 56, func(a, b keyStart) int {
 		switch {
 		case a.high != b.high:
 			return cmp.Compare(a.high, b.high)
@@ -133,6 +136,39 @@ func OrderByKey(n int, key func(i int) string) []int {
 		order[i] = items[i].i
 	}
 	return order
+}
+
+// keyStart is the first 16 bytes of the key with the number i.
+type keyStart struct {
+	high, low uint64
+	i         int
+}
+
+// sortByHigh sorts items that agree in the bytes of high above shift. It splits
+// long lists by one byte at a time, so that the time grows only with their length.
+func sortByHigh(items []keyStart, shift int, compare func(a, b keyStart) int) {
+	const short = 256
+	if len(items) <= short || shift < 0 {
+		slices.SortFunc(items, compare)
+		return
+	}
+	var next, end [256]int
+	for i := range items {
+		end[byte(items[i].high>>shift)]++
+	}
+	for b := 1; b < len(end); b++ {
+		next[b], end[b] = end[b-1], end[b]+end[b-1]
+	}
+	start := 0
+	for b := range end {
+		for next[b] < end[b] {
+			to := byte(items[next[b]].high >> shift)
+			items[next[b]], items[next[to]] = items[next[to]], items[next[b]]
+			next[to]++
+		}
+		sortByHigh(items[start:end[b]], shift-8, compare)
+		start = end[b]
+	}
 }
 
 // worstFirst is a heap whose root is the counter to beat.

@@ -33,3 +33,19 @@ func TestPageIsTheStartOfTheSortedCountersEvenIfSomeAreOfferedTwice(t *testing.T
 		}
 	})
 }
+
+func TestOrderByKeySortsLongListsAndLongKeys(t *testing.T) {
+	hasher := NewHasher(nil)
+	var keys []string
+	for n := range 3000 {
+		number := strconv.Itoa(n)
+		keys = append(keys, number, hasher.Hash(number), "https://a-long-name.example/"+number, "\xff"+number)
+	}
+	var got []string
+	for _, i := range OrderByKey(len(keys), func(i int) string { return keys[i] }) {
+		got = append(got, keys[i])
+	}
+	if slices.Sort(keys); !slices.Equal(got, keys) {
+		t.Fatal("the keys are out of order")
+	}
+}

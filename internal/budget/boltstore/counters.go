@@ -38,6 +38,9 @@ func (s *Store) Counters(_ context.Context, q budget.CounterQuery) ([]budget.Cou
 		return nil, err
 	}
 	t, page := s.tableLocked(q.Limit, now), budget.NewPage(q)
+	if !q.Refusing {
+		page.Expect(len(t.counters))
+	}
 	add := func(c *counter) {
 		stored := t.stored(c, now)
 		page.Add(&stored, now)

@@ -30,9 +30,10 @@ func (f *fixture) memo(budgetName, name string) string {
 	return text
 }
 
-func (f *fixture) swapMemo(name, old, text string, keep time.Duration) bool {
+// swapMemo swaps the memo "m".
+func (f *fixture) swapMemo(old, text string, keep time.Duration) bool {
 	f.Helper()
-	swapped, err := f.store.SwapMemo(f.ctx, "api", name, old, text, keep)
+	swapped, err := f.store.SwapMemo(f.ctx, "api", "m", old, text, keep)
 	f.must(err)
 	return swapped
 }
@@ -124,11 +125,11 @@ var settingTests = []test{
 	}},
 
 	{"swaps a memo only from the text that it holds", func(f *fixture) {
-		equal(f, "swaps", []bool{f.swapMemo("m", "x", "y", 0), f.swapMemo("m", "", "a", 0), f.swapMemo("m", "", "b", 0), f.swapMemo("m", "a", "c\x00", 0)},
+		equal(f, "swaps", []bool{f.swapMemo("x", "y", 0), f.swapMemo("", "a", 0), f.swapMemo("", "b", 0), f.swapMemo("a", "c\x00", 0)},
 			[]bool{false, true, false, true})
 		f.reopen(400 * day)
 		equal(f, "memos", []string{f.memo("api", "m"), f.memo("api", "n"), f.memo("other", "m")}, []string{"c\x00", "", ""})
-		equal(f, "deleted", f.swapMemo("m", "c\x00", "", 0), true)
+		equal(f, "deleted", f.swapMemo("c\x00", "", 0), true)
 		f.reopen(0)
 		equal(f, "after deleting", f.memo("api", "m"), "")
 
@@ -144,11 +145,11 @@ var settingTests = []test{
 	}},
 
 	{"forgets a memo when its time is up", func(f *fixture) {
-		f.swapMemo("m", "", "a", time.Hour)
+		f.swapMemo("", "a", time.Hour)
 		f.reopen(59 * time.Minute)
 		equal(f, "in time", f.memo("api", "m"), "a")
 		f.clock.Advance(2 * time.Minute)
 		equal(f, "too late", f.memo("api", "m"), "")
-		equal(f, "swaps", []bool{f.swapMemo("m", "a", "b", 0), f.swapMemo("m", "", "b", 0)}, []bool{false, true})
+		equal(f, "swaps", []bool{f.swapMemo("a", "b", 0), f.swapMemo("", "b", 0)}, []bool{false, true})
 	}},
 }
