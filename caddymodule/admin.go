@@ -12,6 +12,7 @@ import (
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	_ "github.com/caddy-budget/caddy-budget/internal/cli" // the commands that call these routes
+	"github.com/caddy-budget/caddy-budget/internal/logs"
 	"github.com/caddy-budget/caddy-budget/internal/operator"
 )
 
@@ -75,7 +76,7 @@ func serveBackup(w http.ResponseWriter, r *http.Request, store budget.Store) err
 	err := operator.Backup(r.Context(), store, body)
 	if err != nil && body.began {
 		// The 200 has gone out. Only a broken connection tells the client that its copy is short.
-		log().Error("a backup was cut short", zap.Error(err))
+		logs.Logger().Error("a backup was cut short", zap.Error(err))
 		panic(http.ErrAbortHandler)
 	}
 	return err

@@ -1,8 +1,6 @@
 // Package caddymodule plugs budgets into Caddy: the app that owns the ledger,
 // the HTTP handlers, their Caddyfile syntax, admin routes, commands and metrics.
-//
-// A spending request goes through handler.go, read.go, charge.go, forward.go
-// and settle.go, or ends in refuse.go.
+// What happens to a request is in internal/gateway.
 package caddymodule
 
 import (
@@ -19,10 +17,18 @@ import (
 	_ "time/tzdata" // so that timezone works in a bare container
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/internal/api"
+	"github.com/caddy-budget/caddy-budget/internal/body"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/delivery"
+	"github.com/caddy-budget/caddy-budget/internal/gateway"
+	"github.com/caddy-budget/caddy-budget/internal/logs"
+	"github.com/caddy-budget/caddy-budget/internal/meter"
 	"github.com/caddy-budget/caddy-budget/internal/operator"
+	"github.com/caddy-budget/caddy-budget/internal/policy"
 )
 
 func init() { caddy.RegisterModule(new(App)) }
@@ -34,25 +40,30 @@ type App struct {
 	Store map[string]string `json:"store,omitempty"`
 	// How long the journal and the hourly history are kept. Default: 90d.
 	Retain caddy.Duration `json:"retain,omitempty"`
+	// The most bytes of request bodies that are held in memory together. Default: 256 MiB.
+	MaxBuffer int64 `json:"max_buffer,omitempty"`
+	// Webhooks that are told of events. They may use {env.*} and {file.*}.
+	Notify []string `json:"notify,omitempty"`
 	// Where the store is configured, as "file:line", for error messages.
 	Source string `json:"source,omitempty"`
 
-	ctx     caddy.Context
-	log     *zap.Logger
-	ledger  *ledger
-	budgets map[string]*registration
-	console func() *operator.Console
-	// configured holds the names of the budgets that the HTTP app has yet to provision.
-	configured []string
+	ctx      caddy.Context
+	log      *zap.Logger
+	ledger   *ledger
+	shared   *gateway.Shared
+	watchers *watchers
+	console  func() *operator.Console
+	// definitions holds each budget's config as JSON, and handlers every place that has a budget.
+	definitions map[string][]byte
+	handlers    []*Handler
+	linked      bool
 
 	activating sync.Once
 	active     atomic.Bool
 }
 
-type registration struct {
-	meter      *meter
-	definition []byte
-}
+// bodies belongs to the process, because requests outlive their config.
+var bodies = body.NewPool()
 
 // CaddyModule implements caddy.Module.
 func (*App) CaddyModule() caddy.ModuleInfo {
@@ -62,24 +73,31 @@ func (*App) CaddyModule() caddy.ModuleInfo {
 // Provision implements caddy.Provisioner. It opens nothing, because `caddy
 // validate` provisions too, perhaps beside a running server.
 func (a *App) Provision(ctx caddy.Context) error {
-	a.ctx, a.log, a.budgets = ctx, ctx.Logger(), map[string]*registration{}
-	if a.Retain < 0 {
-		return errorAt(a.Source, errors.New("retain must be above 0"))
+	a.ctx, a.log, a.definitions = ctx, ctx.Logger(), map[string][]byte{}
+	logs.UseIfFirst(a.log)
+	if a.Retain < 0 || a.MaxBuffer < 0 {
+		return policy.ErrorAt(a.Source, errors.New("retain and max_buffer must be above 0"))
 	}
 	opener, err := storeFor(a.Store)
 	if err != nil {
-		return errorAt(a.Source, err)
+		return policy.ErrorAt(a.Source, err)
+	}
+	if a.watchers, err = newWatchers(ctx, a.Notify); err != nil {
+		return policy.ErrorAt(a.Source, err)
 	}
 	a.ledger = holdLedger(opener)
+	a.shared = &gateway.Shared{
+		Host: delivery.Host{}, Ledger: appLedger{a}, Bodies: bodies, Observer: notifier,
+		Fleet: a.Store["valkey"] != "", Accounts: map[string]*gateway.Account{},
+	}
 	a.console = sync.OnceValue(func() *operator.Console { return operator.NewConsole(a.Budgets()) })
-	return errors.Join(registerMeters(ctx.GetMetricsRegistry()), ctx.GetMetricsRegistry().Register(gauges))
+	return errors.Join(meter.Register(ctx.GetMetricsRegistry()), ctx.GetMetricsRegistry().Register(gauges))
 }
 
 // Start implements caddy.App.
 func (a *App) Start() error {
-	currentLog.CompareAndSwap(nil, a.log)
 	if err := a.ledger.open(); err != nil {
-		return errorAt(a.Source, err)
+		return policy.ErrorAt(a.Source, err)
 	}
 	// Caddy does not say when a load has succeeded, and another app may yet fail it.
 	go func() {
@@ -100,7 +118,9 @@ func (a *App) activate() bool {
 		return false
 	}
 	a.activating.Do(func() {
-		currentLog.Store(a.log)
+		logs.Use(a.log)
+		bodies.SetMax(cmp.Or(a.MaxBuffer, body.DefaultMax))
+		gracePeriod.Store(int64(a.gracePeriod()))
 		var limits []*budget.Limit
 		for _, b := range a.Budgets() {
 			limits = append(limits, b.Limits...)
@@ -108,6 +128,9 @@ func (a *App) activate() bool {
 		a.ledger.store.Configure(limits, cmp.Or(time.Duration(a.Retain), budget.DefaultRetain))
 		a.active.Store(true)
 		a.logLimits()
+		if store, err := a.ledger.acquire(); err == nil {
+			a.watchers.start(a.Budgets(), store, a.ledger.release)
+		}
 	})
 	return true
 }
@@ -154,69 +177,55 @@ func activeApp() (*App, error) {
 	return a, nil
 }
 
-// register makes a budget known, and returns its meter. Several sites may have
-// one budget if they define it alike; all then use the first one's meter.budget.
-func (a *App) register(b *budget.Budget, definition any) (*meter, error) {
+// appLedger lends the ledger to the requests of one config.
+type appLedger struct{ *App }
+
+func (a appLedger) Acquire() (budget.Store, error) {
+	a.activate()
+	store, err := a.ledger.acquire()
+	if err == nil {
+		a.ledger.requests.Add(1)
+	}
+	return store, err
+}
+
+func (a appLedger) Release() {
+	a.ledger.requests.Add(-1)
+	a.ledger.release()
+}
+
+func (a *App) gracePeriod() time.Duration {
+	if app, err := a.ctx.AppIfConfigured("http"); err == nil {
+		return time.Duration(app.(*caddyhttp.App).GracePeriod)
+	}
+	return 0
+}
+
+// register makes a budget known, and returns its account. Several sites may have
+// one budget if they define it alike; all then use the first one's account.
+func (a *App) register(b *budget.Budget, upstream api.API, definition any) (*gateway.Account, error) {
 	encoded, err := json.Marshal(definition)
 	if err != nil {
 		return nil, err
 	}
-	first := a.budgets[b.Name]
-	if first == nil {
-		first = &registration{meter: newMeter(b), definition: encoded}
-		a.budgets[b.Name] = first
-	} else if !bytes.Equal(first.definition, encoded) {
-		return nil, errorAt(b.Source, fmt.Errorf("budget %q has a different definition at %s; make them the same, or give each its own name",
-			b.Name, cmp.Or(first.meter.budget.Source, "another place")))
+	account := a.shared.Accounts[b.Name]
+	if account == nil {
+		account, a.definitions[b.Name] = a.shared.NewAccount(b), encoded
+		a.watchers.add(b, upstream)
+	} else if !bytes.Equal(a.definitions[b.Name], encoded) {
+		return nil, policy.ErrorAt(b.Source, fmt.Errorf("budget %q has a different definition at %s; make them the same, or give each its own name",
+			b.Name, cmp.Or(account.Budget.Source, "another place")))
 	}
-	return first.meter, nil
+	return account, nil
 }
 
 // Budgets returns the config's budgets, sorted by name.
 func (a *App) Budgets() []*budget.Budget {
 	var budgets []*budget.Budget
-	for _, name := range slices.Sorted(maps.Keys(a.budgets)) {
-		budgets = append(budgets, a.budgets[name].meter.budget)
+	for _, name := range slices.Sorted(maps.Keys(a.shared.Accounts)) {
+		budgets = append(budgets, a.shared.Accounts[name].Budget)
 	}
 	return budgets
-}
-
-// names returns the name of every budget in the config, while that is still being
-// provisioned, by looking through the handlers that have not had their turn.
-func (a *App) names(ctx caddy.Context) ([]string, error) {
-	if a.configured == nil {
-		httpApp, err := ctx.App("http")
-		if err != nil {
-			return nil, err
-		}
-		var tree any
-		encoded, err := json.Marshal(httpApp)
-		if err == nil {
-			err = json.Unmarshal(encoded, &tree)
-		}
-		if err != nil {
-			return nil, err
-		}
-		a.configured = budgetNames(tree, []string{})
-	}
-	return slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(slices.Clone(a.configured), maps.Keys(a.budgets))))), nil
-}
-
-func budgetNames(node any, names []string) []string {
-	switch node := node.(type) {
-	case []any:
-		for _, child := range node {
-			names = budgetNames(child, names)
-		}
-	case map[string]any:
-		if name, ok := node["name"].(string); ok && (node["handler"] == "budget" || node["handler"] == "budget_keys") {
-			return append(names, name)
-		}
-		for _, child := range node {
-			names = budgetNames(child, names)
-		}
-	}
-	return names
 }
 
 var (

@@ -1,7 +1,6 @@
 package caddymodule
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -10,42 +9,39 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/dustin/go-humanize"
 
+	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/policy"
 )
 
-// setting is one keyword of a Caddyfile block.
-type setting struct {
-	// usage shows the arguments. Those in square brackets are optional, and "..." allows more.
-	usage string
-	// parse is given as many arguments as usage allows. It reads a block, if there may be one.
-	parse      func(args []string) error
-	repeatable bool
-}
+// setting is one keyword of a Caddyfile block. Its Parse reads a block, if there may be one.
+type setting = api.Keyword
 
 // parseBlock reads the block at the dispenser's position, and returns where each keyword was.
-func parseBlock(d *caddyfile.Dispenser, settings map[string]setting) (lines, error) {
-	seen := lines{}
+func parseBlock(d *caddyfile.Dispenser, settings map[string]setting) (policy.Lines, error) {
+	seen := policy.Lines{}
 	for nesting, previous := d.Nesting(), ""; d.NextBlock(nesting); {
 		keyword, at := d.Val(), place(d)
 		s, known := settings[keyword]
 		switch {
 		case keyword == "{":
-			return nil, errorAt(at, fmt.Errorf("%s takes no block", previous))
+			return nil, policy.ErrorAt(at, fmt.Errorf("%s takes no block", previous))
 		case !known:
-			return nil, errorAt(at, fmt.Errorf("%q is unknown here; the settings are %s",
+			return nil, policy.ErrorAt(at, fmt.Errorf("%q is unknown here; the settings are %s",
 				keyword, strings.Join(slices.Sorted(maps.Keys(settings)), ", ")))
-		case seen[keyword] != "" && !s.repeatable:
-			return nil, errorAt(at, fmt.Errorf("%s is set twice (first at %s)", keyword, seen[keyword]))
+		case seen[keyword] != "" && !s.Repeatable:
+			return nil, policy.ErrorAt(at, fmt.Errorf("%s is set twice (first at %s)", keyword, seen[keyword]))
 		}
 		seen[keyword], previous = at, keyword
 		args := d.RemainingArgs()
-		err := checkArgs(keyword, s.usage, args)
+		err := checkArgs(keyword, s.Usage, args)
 		if err == nil {
-			err = s.parse(args)
+			err = s.Parse(args)
 		}
 		if err != nil {
-			return nil, errorAt(at, err)
+			return nil, policy.ErrorAt(at, err)
 		}
 	}
 	return seen, nil
@@ -62,47 +58,31 @@ func checkArgs(keyword, usage string, args []string) error {
 	return nil
 }
 
-// placedError is an error that names its place in the config.
-type placedError struct {
-	error
-	at string
-}
-
-func (e placedError) Error() string { return e.error.Error() + ", at " + e.at }
-
-// errorAt adds a place to an error, if one is known and it has none yet.
-func errorAt(at string, err error) error {
-	if _, placed := errors.AsType[placedError](err); placed || at == "" || err == nil {
-		return err
-	}
-	return placedError{err, at}
-}
-
 func place(d *caddyfile.Dispenser) string { return d.File() + ":" + strconv.Itoa(d.Line()) }
 
 func textSetting(usage string, into *string) setting {
-	return setting{usage: usage, parse: func(args []string) error {
+	return setting{Usage: usage, Parse: func(args []string) error {
 		*into = args[0]
 		return nil
 	}}
 }
 
 func listSetting(usage string, into *[]string) setting {
-	return setting{usage: usage, parse: func(args []string) error {
+	return setting{Usage: usage, Parse: func(args []string) error {
 		*into = args
 		return nil
 	}}
 }
 
 func flagSetting(into *bool) setting {
-	return setting{parse: func([]string) error {
+	return setting{Parse: func([]string) error {
 		*into = true
 		return nil
 	}}
 }
 
 func countSetting(usage string, into *int) setting {
-	return setting{usage: usage, parse: func(args []string) (err error) {
+	return setting{Usage: usage, Parse: func(args []string) (err error) {
 		if *into, err = strconv.Atoi(strings.ReplaceAll(args[0], "_", "")); err != nil || *into <= 0 {
 			return fmt.Errorf("%q is not a whole number above 0", args[0])
 		}
@@ -110,21 +90,32 @@ func countSetting(usage string, into *int) setting {
 	}}
 }
 
-func durationSetting(into *caddy.Duration) setting {
-	return setting{usage: "<duration>", parse: func(args []string) error {
+func durationSetting[D ~int64](into *D) setting {
+	return setting{Usage: "<duration>", Parse: func(args []string) error {
 		d, err := caddy.ParseDuration(strings.ToLower(args[0]))
-		if *into = caddy.Duration(d); err != nil || d <= 0 {
+		if *into = D(d); err != nil || d <= 0 {
 			return fmt.Errorf("%q is not a duration above 0, such as 30s, 15m or 90d", args[0])
 		}
 		return nil
 	}}
 }
 
-func parseAmount(text string) (*budget.Amount, error) {
-	amount, err := budget.ParseAmount(text)
+func parseAmount(text, unit string) (*budget.Amount, error) {
+	amount, err := budget.ParseAmountIn(text, unit)
 	if err != nil && text != "" && !strings.ContainsAny(text, "0123456789") {
 		// An unset variable leaves the next word in the amount's place.
 		err = fmt.Errorf("%w (is it missing, because an environment variable is unset?)", err)
 	}
 	return &amount, err
+}
+
+func sizeSetting(into *int64) setting {
+	return setting{Usage: "<size> [<unit>]", Parse: func(args []string) error {
+		text := strings.Join(args, " ")
+		size, err := humanize.ParseBytes(text)
+		if *into = int64(size); err != nil || *into <= 0 || strings.Contains(text, ",") {
+			return fmt.Errorf("%q is not a size above 0, such as 64KiB or 1MiB", text)
+		}
+		return nil
+	}}
 }

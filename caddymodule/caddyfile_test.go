@@ -22,7 +22,10 @@ func FuzzCaddyfile(f *testing.F) {
 			return
 		}
 		var parsed, loaded Handler
-		if err := parsed.UnmarshalCaddyfile(caddyfile.NewDispenser(tokens)); err != nil {
+		if err = parsed.UnmarshalCaddyfile(caddyfile.NewDispenser(tokens)); err == nil {
+			_, err = parsed.compile(nil)
+		}
+		if err != nil {
 			if !strings.Contains(err.Error(), "Caddyfile:") {
 				t.Fatalf("%q gave an error without its line: %v", block, err)
 			}
@@ -33,7 +36,7 @@ func FuzzCaddyfile(f *testing.F) {
 			err = caddy.StrictUnmarshalJSON(encoded, &loaded)
 		}
 		if err == nil && utf8.ValidString(block) {
-			_, err = compile(&loaded.Config, loaded.Source, true)
+			_, err = loaded.compile(nil)
 		}
 		if err != nil {
 			t.Fatalf("%q adapts to %s, which does not load: %v", block, encoded, err)

@@ -55,8 +55,8 @@ func (h *Dashboard) Provision(ctx caddy.Context) error {
 	app, err := appOf(ctx)
 	h.page = &dashboard.Dashboard{Load: func(ctx context.Context) (*operator.Overview, error) {
 		turnedAway := map[string]map[string]int64{}
-		for name, registered := range app.budgets {
-			turnedAway[name] = registered.meter.turnedAway()
+		for name, account := range app.shared.Accounts {
+			turnedAway[name] = account.Meter.TurnedAway()
 		}
 		return consult(app, func(console *operator.Console, store budget.Store) (*operator.Overview, error) {
 			return console.Overview(ctx, store, time.Now(), turnedAway)

@@ -1,20 +1,15 @@
 package caddymodule
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
 	"net/http"
-	"path"
 	"slices"
-	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"go.uber.org/zap"
 
-	"github.com/caddy-budget/caddy-budget/internal/api/swarm"
-	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/delivery"
+	"github.com/caddy-budget/caddy-budget/internal/gateway"
+	"github.com/caddy-budget/caddy-budget/internal/policy"
 )
 
 func init() { caddy.RegisterModule(new(Handler)) }
@@ -23,14 +18,19 @@ func init() { caddy.RegisterModule(new(Handler)) }
 // passes the request on, and refuses it if one of them has no room. What the
 // upstream turns down, or never gets, is given back.
 type Handler struct {
-	Config
+	policy.Config
+	// The budget applies only to requests that one of these matcher sets passes, in
+	// any way that an upstream may read their path, now or after a later rewrite.
+	// Prefer this to a matcher on the route.
+	Match policy.MatcherSets `json:"match,omitempty"`
 	// Where the budget and its watch line are, as "file:line", for error messages.
 	Source      string `json:"source,omitempty"`
 	WatchSource string `json:"watch_source,omitempty"`
 
-	gate  *gate
-	app   *App
-	meter *meter
+	policy   *policy.Policy
+	gateway  *gateway.Gateway
+	server   *caddyhttp.Server
+	matchers loader
 }
 
 // CaddyModule implements caddy.Module.
@@ -38,126 +38,79 @@ func (*Handler) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.handlers.budget", New: func() caddy.Module { return new(Handler) }}
 }
 
-// Provision implements caddy.Provisioner.
-func (h *Handler) Provision(ctx caddy.Context) (err error) {
-	if h.gate, err = compile(&h.Config, h.Source, true); err != nil {
-		return err
-	}
-	if h.app, err = appOf(ctx); err != nil {
-		return err
-	}
-	if h.meter, err = h.app.register(h.gate.Budget, h.Config); err != nil {
-		return err
-	}
-	for _, r := range h.gate.rules {
-		if len(r.config.MatchRaw) == 0 {
-			continue
-		}
-		matchers, err := ctx.LoadModule(r.config, "MatchRaw")
-		if err == nil {
-			err = r.match.FromInterface(matchers)
-		}
-		if err != nil {
-			return errorAt(h.Source, fmt.Errorf("budget %s: limit %s: %w", h.Name, r.Name, err))
-		}
-	}
-	return h.checkWatched(ctx)
+func (h *Handler) compile(with policy.Loader) (*policy.Policy, error) {
+	return policy.Compile(&h.Config, policy.Setting{Server: delivery.Host{}, Kinds: kinds, Source: h.Source, Match: h.Match, Loader: with})
 }
 
-func (h *Handler) checkWatched(ctx caddy.Context) error {
-	for _, name := range h.Watch {
-		names, err := h.app.names(ctx)
-		if err != nil {
-			return err
-		}
-		if !slices.Contains(names, name) {
-			return errorAt(cmp.Or(h.WatchSource, h.Source),
-				fmt.Errorf("budget %s: watch: there is no budget %q; the budgets are %s", h.Name, name, strings.Join(names, ", ")))
-		}
+// Provision implements caddy.Provisioner.
+func (h *Handler) Provision(ctx caddy.Context) (err error) {
+	app, err := appOf(ctx)
+	if err != nil {
+		return err
 	}
-	return nil
+	h.matchers.ctx = ctx
+	if h.policy, err = h.compile(&h.matchers); err != nil {
+		return err
+	}
+	account, err := app.register(h.policy.Budget, h.policy.Upstream, h.Config)
+	if err != nil {
+		return err
+	}
+	if first := app.firstHandler(h.Name); first != nil {
+		h.policy.Upstream = first.policy.Upstream // it may keep state, such as links to other budgets
+	}
+	h.gateway, app.handlers = gateway.New(h.policy, account), append(app.handlers, h)
+	h.server, _ = ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	return delivery.AwaitRoutes(ctx, "budget")
+}
+
+// Describe implements delivery.Budget.
+func (h *Handler) Describe() delivery.Description {
+	d := delivery.Description{Name: h.Name, Source: h.Source, Shadow: h.Shadow, Reads: h.policy.Reads, Costs: h.policy.Costs}
+	loaded := h.matchers.loaded
+	if h.Match != nil {
+		d.Match, loaded = loaded[0], loaded[1:]
+	}
+	d.Reads = slices.Concat(d.Reads, delivery.ReadBy(slices.Concat(loaded...)))
+	if h.API != "" {
+		d.Costs = append(slices.Clip(d.Costs), delivery.WholeBody)
+	}
+	return d
 }
 
 // ServeHTTP implements caddyhttp.MiddlewareHandler.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	g := h.gate
-	if g.statusPath != "" && strings.EqualFold(path.Clean(r.URL.Path), g.statusPath) {
-		c := h.begin(r, lastVisit(r))
-		defer c.end()
-		return c.serveStatus(w)
-	}
-	var route swarm.Route
-	switch {
-	case r.Method == http.MethodOptions:
-		return next.ServeHTTP(w, r)
-	case g.api != "":
-		if route = g.router.Route(r.Method, r.URL.Path); route.Op == swarm.Free {
-			return h.passFree(w, r, next)
-		}
-	}
-	earlier := lastVisit(r)
-	if earlier.inside(h.Name) {
-		return next.ServeHTTP(w, r)
-	}
-	c := h.begin(r, earlier)
-	defer c.end()
-	if route.Op == swarm.PoolStatus {
-		return c.servePoolStatus(w, next)
-	}
-	return c.spend(w, route, next)
+	return h.gateway.Serve(w, r, next)
 }
 
-// passFree passes on a request that spends nothing, and reports it if a later
-// handler makes one that does out of it.
-func (h *Handler) passFree(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	method, asked := r.Method, r.URL.Path
-	err := next.ServeHTTP(w, r)
-	if r.Method == method && r.URL.Path == asked || h.gate.router.Route(r.Method, r.URL.Path).Op < swarm.Forbidden {
-		return err
-	}
-	for v := lastVisit(r); v != nil; v = v.earlier {
-		if v.budget == h.Name {
-			return err
-		}
-	}
-	throttleFor("uncharged", h.Name).log(zap.ErrorLevel,
-		"a request passed the budget uncharged, and was then rewritten to a spending path; put the budget after the rewrite",
-		func() []zap.Field {
-			return []zap.Field{
-				zap.String("budget", h.Name), zap.String("method", r.Method),
-				zap.String("path", budget.Clip(asked, 256)), zap.String("rewritten_to", budget.Clip(r.URL.Path, 256)),
-			}
-		})
-	return err
+// loader implements policy.Loader.
+type loader struct {
+	ctx caddy.Context
+	// loaded holds the budget's own matcher, if it has one, and then those of its limits.
+	loaded []caddyhttp.MatcherSets
 }
 
-// spend takes a spending request from reading to settling.
-func (c *call) spend(w http.ResponseWriter, route swarm.Route, next caddyhttp.Handler) error {
-	err := c.read(route)
-	if err == nil {
-		err = c.acquireStore()
+func (*loader) Expand(text string) (string, error) {
+	return caddy.NewReplacer().ReplaceOrErr(text, true, true)
+}
+
+func (l *loader) LoadMatchers(sets policy.MatcherSets) (tests []policy.MatchFunc, err error) {
+	var route caddyhttp.Route
+	for _, set := range sets {
+		route.MatcherSetsRaw = append(route.MatcherSetsRaw, set)
 	}
-	if err == nil {
-		err = c.price()
+	if err := route.ProvisionMatchers(l.ctx); err != nil {
+		return nil, err
 	}
-	if err != nil {
-		return c.fail(w, err, next)
+	for _, set := range route.MatcherSets {
+		tests = append(tests, set.MatchWithError)
 	}
-	reservation, err := c.meter.decide(c.r.Context(), c.store, &c.request)
-	switch {
-	case errors.Is(err, budget.ErrPaused):
-		c.logAccess("refused", nil)
-		return c.answer(w, errPaused)
-	case err != nil:
-		return c.turnDown(w, "unavailable", errUnavailable, next)
-	case reservation == nil:
-		c.refused = true
-		return c.refuse(w)
-	}
-	return c.forward(w, reservation, next)
+	l.loaded = append(l.loaded, route.MatcherSets)
+	return tests, nil
 }
 
 var (
 	_ caddy.Provisioner           = (*Handler)(nil)
 	_ caddyhttp.MiddlewareHandler = (*Handler)(nil)
+	_ delivery.Budget             = (*Handler)(nil)
 )

@@ -2,7 +2,6 @@ package caddymodule
 
 import (
 	"crypto/ed25519"
-	"errors"
 	"fmt"
 	"net/http"
 
@@ -10,9 +9,12 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/internal/gateway"
 	"github.com/caddy-budget/caddy-budget/internal/issuer"
 	"github.com/caddy-budget/caddy-budget/internal/license"
-	"github.com/caddy-budget/caddy-budget/internal/refusal"
+	"github.com/caddy-budget/caddy-budget/internal/logs"
+	"github.com/caddy-budget/caddy-budget/internal/meter"
+	"github.com/caddy-budget/caddy-budget/internal/policy"
 )
 
 func init() { caddy.RegisterModule(new(KeysHandler)) }
@@ -25,11 +27,7 @@ type KeysHandler struct {
 	// "file:line", for error messages.
 	Sources map[string]string `json:"sources,omitempty"`
 
-	issuer     *issuer.Issuer
-	publicKeys []byte
-	metrics    *keysMeter
-	// base lends a call its ways to read a body, hold the ledger, log and answer.
-	base *Handler
+	keys *gateway.Keys
 }
 
 // CaddyModule implements caddy.Module.
@@ -43,27 +41,27 @@ func (h *KeysHandler) Provision(ctx caddy.Context) error {
 		return err
 	}
 	config, err := h.readFiles()
+	var keys *issuer.Issuer
 	if err == nil {
-		h.issuer, err = issuer.New(config)
+		keys, err = issuer.New(config)
 	}
 	if err != nil {
-		return fmt.Errorf("budget_keys %s: %w", h.Name, errorAt(h.Sources[keysDirective], err))
+		return fmt.Errorf("budget_keys %s: %w", h.Name, policy.ErrorAt(h.Sources[keysDirective], err))
 	}
 	if h.Licenses == "" && len(h.Tiers) > 1 {
 		ctx.Logger().Warn("without a licence file, only the anonymous tier is used", zap.String("budget", h.Name))
 	}
-	h.publicKeys = refusal.JSON(h.issuer.PublicKeys())
-
-	b := h.issuer.Budget()
-	b.Source = h.Sources[keysDirective]
-	h.base = &Handler{Config: Config{Name: h.Name}, gate: &gate{Budget: b, form: refusal.Problem, maxBody: issuer.MaxRequestSize}}
-	if h.base.app, err = appOf(ctx); err != nil {
+	keys.Budget().Source = h.Sources[keysDirective]
+	app, err := appOf(ctx)
+	if err != nil {
 		return err
 	}
-	if h.base.meter, err = h.base.app.register(b, h.KeysConfig); err != nil {
+	account, err := app.register(keys.Budget(), nil, h.KeysConfig)
+	if err != nil {
 		return err
 	}
-	h.metrics, err = newKeysMeter(ctx.GetMetricsRegistry(), config)
+	metrics, err := meter.NewKeys(ctx.GetMetricsRegistry(), config)
+	h.keys = gateway.NewKeys(keys, account, metrics)
 	return err
 }
 
@@ -77,38 +75,27 @@ func (h *KeysHandler) readFiles() (config issuer.Config, err error) {
 	}
 	for _, key := range h.SigningKeys {
 		if config.SigningKeys[key.Version], err = issuer.ReadSigningKey(key.File); err != nil {
-			return config, errorAt(h.Sources[key.setting()], fmt.Errorf("%s: %w; caddy budget keygen makes a key", key.setting(), err))
+			return config, policy.ErrorAt(h.Sources[key.setting()], fmt.Errorf("%s: %w; caddy budget keygen makes a key", key.setting(), err))
 		}
 	}
 	if h.Licenses != "" {
 		config.Licenses, err = license.Open(h.Licenses, h.tierNames(), h.logLicenses)
 	}
-	return config, errorAt(h.Sources["licenses"], err)
+	return config, policy.ErrorAt(h.Sources["licenses"], err)
 }
 
 func (h *KeysHandler) logLicenses(count int, err error) {
 	fields := []zap.Field{zap.String("budget", h.Name), zap.String("file", h.Licenses), zap.Int("licenses", count)}
 	if err != nil {
-		log().Error("the licence file is broken, so its last good content stays in force", append(fields, zap.Error(err))...)
+		logs.Logger().Error("the licence file is broken, so its last good content stays in force", append(fields, zap.Error(err))...)
 	} else {
-		log().Info("the licence file was read again", fields...)
+		logs.Logger().Info("the licence file was read again", fields...)
 	}
 }
 
 // ServeHTTP implements caddyhttp.MiddlewareHandler. It answers every request.
 func (h *KeysHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyhttp.Handler) error {
-	const methods = "GET, HEAD, POST, OPTIONS"
-	c := &keysCall{keys: h, call: call{Handler: h.base, visit: new(visit), r: r, repl: r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)}}
-	switch r.Method {
-	case http.MethodPost:
-		return c.issue(w)
-	case http.MethodGet, http.MethodHead:
-		return c.write(w, http.StatusOK, "application/json", h.publicKeys)
-	case http.MethodOptions:
-		return c.preflight(w, methods)
-	}
-	w.Header().Set("Allow", methods)
-	return c.invalid(w, unreadable(http.StatusMethodNotAllowed, errors.New("a key is asked for with POST")))
+	return h.keys.Serve(w, r)
 }
 
 var (

@@ -10,6 +10,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/policy"
 )
 
 const keysDirective = "budget_keys"
@@ -25,14 +26,14 @@ func init() {
 // UnmarshalCaddyfile implements caddyfile.Unmarshaler. The syntax is in docs/keys.md.
 func (h *KeysHandler) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	d.Next()
-	h.Sources = lines{keysDirective: place(d)}
+	h.Sources = policy.Lines{keysDirective: place(d)}
 	args := d.RemainingArgs()
 	if len(args) != 1 {
 		return d.Err("budget_keys has one name; write: budget_keys [<matcher>] <name> { ... }")
 	}
 	h.Name = args[0]
 	seen, err := parseBlock(d, map[string]setting{
-		"signing_key": {usage: "<version> <file>", repeatable: true, parse: func(args []string) error {
+		"signing_key": {Usage: "<version> <file>", Repeatable: true, Parse: func(args []string) error {
 			version, err := strconv.ParseUint(args[0], 10, 8)
 			if err != nil {
 				return errors.New("the version of a signing_key is a number from 0 to 255; write: signing_key <version> <file>")
@@ -41,7 +42,7 @@ func (h *KeysHandler) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 			h.SigningKeys, h.Sources[key.setting()] = append(h.SigningKeys, key), place(d)
 			return nil
 		}},
-		"tier": {usage: "<name>", repeatable: true, parse: func(args []string) error {
+		"tier": {Usage: "<name>", Repeatable: true, Parse: func(args []string) error {
 			t := &Tier{Name: args[0]}
 			h.Tiers = append(h.Tiers, t)
 			return t.parse(d)
@@ -63,8 +64,8 @@ func (h *KeysHandler) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 
 func (t *Tier) parse(d *caddyfile.Dispenser) (err error) {
 	amount := func(into **budget.Amount) setting {
-		return setting{usage: "<amount>", parse: func(args []string) (err error) {
-			*into, err = parseAmount(args[0])
+		return setting{Usage: "<amount>", Parse: func(args []string) (err error) {
+			*into, err = parseAmount(args[0], "")
 			return err
 		}}
 	}

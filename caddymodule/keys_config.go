@@ -13,6 +13,7 @@ import (
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/issuer"
+	"github.com/caddy-budget/caddy-budget/internal/policy"
 )
 
 // KeysConfig defines a budget that is handed out as signed keys.
@@ -59,16 +60,16 @@ type Tier struct {
 	// Distinct devices per licensed account within 30 days. Default: not counted.
 	Devices *budget.Amount `json:"devices,omitempty"`
 
-	lines lines
+	lines policy.Lines
 }
 
 // check finds the mistakes that need no file to be read. Sources holds the place
 // of each setting, and that of the whole under "budget_keys".
-func (c *KeysConfig) check(sources lines) error {
+func (c *KeysConfig) check(sources policy.Lines) error {
 	fail := func(at string, err error) error {
-		return fmt.Errorf("budget_keys %s: %w", c.Name, errorAt(cmp.Or(at, sources[keysDirective]), err))
+		return fmt.Errorf("budget_keys %s: %w", c.Name, policy.ErrorAt(cmp.Or(at, sources[keysDirective]), err))
 	}
-	if err := checkName("budget", c.Name); err != nil {
+	if err := policy.CheckName("budget", c.Name); err != nil {
 		return fail("", err)
 	}
 	for i, key := range c.SigningKeys {
@@ -124,7 +125,7 @@ func (c *KeysConfig) tierNames() (names []string) {
 
 // check returns a mistake, and the setting that it is in.
 func (t *Tier) check() (keyword string, err error) {
-	if err := checkName("tier", t.Name); err != nil {
+	if err := policy.CheckName("tier", t.Name); err != nil {
 		return "", err
 	}
 	for keyword, amount := range map[string]*budget.Amount{"combos": t.Combos, "daily": t.Daily, "per_ip": t.PerIP, "devices": t.Devices} {

@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/logs"
 )
 
 // ledger is an open store. It outlives the configs that name it, and the
@@ -19,7 +20,8 @@ type ledger struct {
 	opener storeOpener
 	ready  chan struct{} // closed once store is set
 	store  budget.Store
-	users  atomic.Int64
+	// users counts all who have acquired the store, and requests those of them that are requests.
+	users, requests atomic.Int64
 	apps   int // guarded by ledgers.mu
 }
 
@@ -28,15 +30,28 @@ var ledgers = struct {
 	byKey map[string]*ledger
 }{byKey: map[string]*ledger{}}
 
+// gracePeriod is the running config's, and 0 if it has no end.
+var gracePeriod atomic.Int64
+
 func init() {
-	// By now the HTTP servers have drained. Closing takes back what was written ahead.
+	// By now the HTTP servers have drained, but they do not wait for a request whose
+	// caller has left. Closing takes back what was written ahead.
 	caddy.OnExit(func(context.Context) {
+		notifier.Close()
 		ledgers.mu.Lock()
 		defer ledgers.mu.Unlock()
 		for _, l := range ledgers.byKey {
+			awaitNone(&l.requests, time.Duration(gracePeriod.Load()))
 			l.closeLocked()
 		}
 	})
+}
+
+// awaitNone returns once a count is 0, or after patience unless that is 0.
+func awaitNone(count *atomic.Int64, patience time.Duration) {
+	for start := time.Now(); count.Load() > 0 && (patience == 0 || time.Since(start) < patience); {
+		time.Sleep(20 * time.Millisecond)
+	}
 }
 
 func holdLedger(opener storeOpener) *ledger {
@@ -73,9 +88,8 @@ func (l *ledger) letGo() {
 		return
 	}
 	go func() {
-		for idle := false; !idle; idle = l.users.Load() == 0 {
-			time.Sleep(200 * time.Millisecond)
-		}
+		time.Sleep(200 * time.Millisecond) // for requests that have yet to reach their budget
+		awaitNone(&l.users, 0)
 		ledgers.mu.Lock()
 		defer ledgers.mu.Unlock()
 		if l.apps == 0 && ledgers.byKey[l.opener.key] == l {
@@ -90,7 +104,7 @@ func (l *ledger) closeLocked() {
 		return
 	}
 	if err := l.store.Close(); err != nil {
-		log().Error("the ledger did not close cleanly", zap.Error(err))
+		logs.Logger().Error("the ledger did not close cleanly", zap.Error(err))
 	}
 }
 

@@ -14,6 +14,8 @@ import (
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/budget/boltstore"
+	"github.com/caddy-budget/caddy-budget/internal/logs"
+	"github.com/caddy-budget/caddy-budget/internal/meter"
 )
 
 // storeOpener is a store that has been configured but not opened.
@@ -78,13 +80,14 @@ func boltOpener(path string) (storeOpener, error) {
 		return storeOpener{}, fmt.Errorf("the ledger %s is a folder; name a file in it", path)
 	}
 	return storeOpener{key: canonical, open: func() (budget.Store, error) {
-		return boltstore.Open(canonical, boltstore.Options{Log: log, Recovered: countRecovered})
+		return boltstore.Open(canonical, boltstore.Options{Log: logs.Logger, Recovered: countRecovered})
 	}}, nil
 }
 
-// countRecovered counts a charge that a crash has left uncertain.
+// countRecovered tells of a charge that a crash has left uncertain.
 func countRecovered(name string) {
-	settlementsTotal.WithLabelValues(name, string(budget.Uncertain)).Inc()
+	meter.Recovered(name)
+	notifier.Crashed(name)
 }
 
 // resolve follows the links in as much of a path as exists.

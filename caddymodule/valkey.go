@@ -15,6 +15,7 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/budget/boltstore"
 	"github.com/caddy-budget/caddy-budget/internal/budget/valkeystore"
+	"github.com/caddy-budget/caddy-budget/internal/logs"
 )
 
 func valkeyOpener(location string) (storeOpener, error) {
@@ -26,7 +27,7 @@ func valkeyOpener(location string) (storeOpener, error) {
 	if err != nil {
 		return storeOpener{}, fmt.Errorf("store valkey: %w", err)
 	}
-	options := valkeystore.Options{Log: log, Recovered: countRecovered}
+	options := valkeystore.Options{Log: logs.Logger, Recovered: countRecovered}
 	if config.Import != "" {
 		if _, err := os.Stat(config.Import); err != nil {
 			return storeOpener{}, fmt.Errorf("store valkey: %w; if that ledger has been imported, take import out of the URL", err)
@@ -35,10 +36,10 @@ func valkeyOpener(location string) (storeOpener, error) {
 	}
 	return storeOpener{key: "valkey " + expanded, open: func() (budget.Store, error) {
 		if hasLiteralPassword(location) {
-			log().Warn("the store's password is part of the config, which Caddy saves and its admin API shows; write {env.NAME} in its place, not {$NAME}")
+			logs.Logger().Warn("the store's password is part of the config, which Caddy saves and its admin API shows; write {env.NAME} in its place, not {$NAME}")
 		}
 		if _, err := os.Stat(defaultLedgerPath()); err == nil && config.Import == "" {
-			log().Warn("the use in this gateway's own ledger does not count on the server unless it has been imported; add import=<file> to the URL once, or delete the file",
+			logs.Logger().Warn("the use in this gateway's own ledger does not count on the server unless it has been imported; add import=<file> to the URL once, or delete the file",
 				zap.String("file", defaultLedgerPath()))
 		}
 		return valkeystore.Open(config, options), nil

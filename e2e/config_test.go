@@ -152,7 +152,7 @@ func TestABudgetRunsAfterAuthAndGuardsHandleBlocks(t *testing.T) {
 	wantDelivered(t, pool, 3)
 }
 
-func TestARewriteAroundTheBudgetIsLoggedAsAnError(t *testing.T) {
+func TestARewriteAfterTheBudgetIsCharged(t *testing.T) {
 	t.Parallel()
 	pool := harness.NewPool(t)
 	c := harness.Start(t, proxiedPool("", fmt.Sprintf(`
@@ -160,8 +160,8 @@ func TestARewriteAroundTheBudgetIsLoggedAsAnError(t *testing.T) {
 			rewrite * /api/v1/pool/acquire
 			reverse_proxy %[1]s
 		}`, pool.Addr)))
-	c.Post("/hidden", "{}").Want(t, 200)
-	c.WaitLog(`"error"`, `"pool"`, harness.AcquirePath)
+	wantRoom(t, 5, func() harness.Response { return c.Post("/hidden", "{}") })
+	wantDelivered(t, pool, 5)
 }
 
 func TestOneNameIsOneBudgetEverywhere(t *testing.T) {

@@ -20,6 +20,9 @@ type Kind struct {
 	// AddressOf names the server whose address must follow the name, such as "Bee".
 	// It is empty if the API takes none.
 	AddressOf string
+	// OwnUnits holds the units, with all their spellings, that no budget may have
+	// unless its API knows them.
+	OwnUnits []string
 	// Options returns empty settings of the API's own. It is nil if there are none.
 	Options func() Options
 	// New checks a setup. It starts nothing and asks no server.
@@ -202,3 +205,9 @@ const (
 	// AsksPrice says that the upstream is expected to answer only with its price.
 	AsksPrice
 )
+
+// AlternativeChecker is an API that cannot offer every alternative.
+type AlternativeChecker interface {
+	// CheckAlternative is called at load, and its error stops that.
+	CheckAlternative(*refusal.Alternative) error
+}

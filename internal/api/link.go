@@ -22,6 +22,8 @@ type Door interface {
 	// Listens returns the network addresses of the servers that the budget is in,
 	// as host:port. The host is empty for all of the machine's addresses.
 	Listens() []string
+	// Fleet reports whether other gateways may share the ledger.
+	Fleet() bool
 	// Check returns the refusal that the budget is sure to give an order now, or
 	// nil. The order has no caller, so only limits that are kept by nothing but
 	// size and have no match or cost line are asked, and a pause.

@@ -84,6 +84,13 @@ type Editor interface {
 	Edit(r Request, body []byte, standing Standing) ([]byte, error)
 }
 
+// Screener is an Editor that may refuse a request before it is sent.
+type Screener interface {
+	// Screen is not called in shadow. An error is a *refusal.Refusal. Done, if set,
+	// is called once with the upstream's status, or 0 if it gave none.
+	Screen(r Request) (done func(status int), err error)
+}
+
 // Standing is what an Editor can say about the budget.
 type Standing interface {
 	// Left returns what the caller has left, as the JSON of the status path, or nil if that is not known.

@@ -75,7 +75,7 @@ func parseWindow(text string, zone *time.Location) (*Window, error) {
 		}
 		return MonthWindow(day, zone), nil
 	}
-	length, err := parseDuration(name)
+	length, err := ParseDuration(name)
 	switch {
 	case err != nil || strings.HasSuffix(text, "M"): // "1M" may well mean a month
 		return nil, fmt.Errorf("window %q is unknown; write request, second, minute, hour, day, week, month, or a duration such as 90m or 30d; "+
@@ -88,8 +88,8 @@ func parseWindow(text string, zone *time.Location) (*Window, error) {
 
 var inDays = regexp.MustCompile(`[0-9.]+d`)
 
-// parseDuration is time.ParseDuration with the unit "d" for 24 hours.
-func parseDuration(text string) (time.Duration, error) {
+// ParseDuration is time.ParseDuration with the unit "d" for 24 hours.
+func ParseDuration(text string) (time.Duration, error) {
 	var bad error
 	length, err := time.ParseDuration(inDays.ReplaceAllStringFunc(text, func(match string) string {
 		days, err := strconv.ParseFloat(strings.TrimSuffix(match, "d"), 64)

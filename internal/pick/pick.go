@@ -96,6 +96,14 @@ func (p *Picker) Restart() {
 	p.open, p.skipped, p.token, p.escaped, p.ending, p.copying = p.open[:0], 0, betweenTokens, false, 0, 0
 }
 
+// Reset makes the Picker one that has seen nothing, and keeps its memory.
+func (p *Picker) Reset() {
+	p.Restart()
+	for i := range p.values {
+		p.values[i].picked = p.values[i].picked[:0]
+	}
+}
+
 // Write never fails.
 func (p *Picker) Write(data []byte) (int, error) {
 	for at := 0; at < len(data) && p.token != notJSON; {

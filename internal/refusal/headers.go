@@ -2,6 +2,7 @@ package refusal
 
 import (
 	"cmp"
+	"maps"
 	"net/http"
 	"slices"
 	"strconv"
@@ -29,7 +30,7 @@ func QuotaOf(r *budget.Request) Quota {
 	for i := range r.Charges {
 		c := &r.Charges[i]
 		l := c.Limit
-		if l.Priced || l.Shadow || c.Amount == budget.Unlimited || l.Window.Period() == budget.PerRequest {
+		if l.Priced || l.Shadow || c.Amount == budget.Unlimited || !l.Window.Resets() {
 			continue
 		}
 		policy = parameter(item(policy, l.Name), ";q=", c.Standing.Allowance.Whole())
@@ -138,6 +139,14 @@ func Personal(header http.Header) { (&headerWriter{Header: header}).personal() }
 func (h *headerWriter) personal() {
 	h.mergeList("Vary", varyingHeaders)
 	h.set("Cache-Control", "no-store")
+}
+
+// Clear removes an upstream's headers from a response that is being replaced, since
+// they may describe what is withheld. What lets a browser read the answer stays.
+func Clear(header http.Header) {
+	maps.DeleteFunc(header, func(name string, _ []string) bool {
+		return !strings.HasPrefix(name, "Access-Control-") && !slices.Contains([]string{"Server", "Via", "Vary", "Alt-Svc", "Strict-Transport-Security"}, name)
+	})
 }
 
 // Reader is who an answer is for.

@@ -65,6 +65,8 @@ func (c *Case) Sentence() string {
 	parts := []string{c.what()}
 	if wait, comes := c.Wait(); comes {
 		parts = append(parts, c.when(wait))
+	} else if c.Charge.Standing.InFlight && !c.Charge.Limit.Window.Concurrent() {
+		parts = append(parts, heldSentence)
 	}
 	if len(c.OtherSizes) > 0 {
 		parts = append(parts, "There is still room for the "+plural("size", len(c.OtherSizes) == 1)+" "+series(c.OtherSizes)+".")
@@ -74,9 +76,12 @@ func (c *Case) Sentence() string {
 		parts = append(parts, c.instead())
 	case verdict == budget.TooCostly:
 		parts = append(parts, "Waiting will not help; ask for less.")
-	case verdict == budget.Denied:
+	case c.Charge.Limit.Window.Concurrent() && verdict == budget.Exhausted:
+		parts = append(parts, "Try again when one has ended.")
+	case c.Charge.Standing.InFlight:
+	case c.Charge.Standing.ResetsAt == 0:
 		parts = append(parts, "Ask the operator of this gateway if you need more.")
-	case !c.Charge.Standing.InFlight:
+	default:
 		parts = append(parts, "Try again then.")
 	}
 	return strings.Join(parts, " ")
@@ -122,10 +127,12 @@ func (c *Case) what() string {
 		return fmt.Sprintf("This request would take more than %s, which no limit allows%s.", c.quantity(budget.MaxAmount), c.label())
 	case s.Verdict == budget.TooCostly:
 		return fmt.Sprintf("This request would take %s, but the %s is %s %s%s.",
-			c.quantity(charge.Cost), c.kind(), charge.Amount, c.per(), c.label())
+			c.quantity(charge.Cost), c.kind(), c.figure(charge.Amount), c.per(), c.label())
+	case charge.Limit.Window.Concurrent():
+		return fmt.Sprintf("%s may have %s in flight at once%s, and there is no room for this one.%s", who, c.quantity(s.Allowance), c.label(), sharing)
 	case s.Remaining() > 0:
 		return fmt.Sprintf("%s%s %s left of %s%s, and this request takes %s.%s",
-			who, has, s.Remaining(), c.whole(), c.label(), charge.Cost, sharing)
+			who, has, c.figure(s.Remaining()), c.whole(), c.label(), c.figure(charge.Cost), sharing)
 	case charge.Limit.Name == budget.Ceiling && charge.Limit.Shared():
 		return fmt.Sprintf("This gateway has reached its ceiling of %s %s, which is shared by all callers.", c.quantity(s.Allowance), c.per())
 	}
@@ -150,20 +157,31 @@ func (c *Case) label() string {
 // whole returns "today's 20 free small stamps" or "the 5 requests allowed per hour".
 func (c *Case) whole() string {
 	all := c.quantity(c.Charge.Standing.Allowance)
-	switch period := c.Charge.Limit.Window.Period(); {
+	switch current := c.Charge.Limit.Window.Current(); {
 	case c.Charge.Amount == 0:
 		return "the " + all + " granted"
-	case period == budget.Day:
-		return "today's " + all
-	case period == budget.Week, period == budget.Month:
-		return "this " + string(period) + "'s " + all
+	case current != "":
+		return current + " " + all
 	}
 	return "the " + all + " allowed " + c.per()
 }
 
-func (c *Case) per() string { return "per " + c.Charge.Limit.Window.String() }
+func (c *Case) per() string { return c.Charge.Limit.Window.Phrase() }
 
-func (c *Case) quantity(n budget.Amount) string { return n.String() + " " + c.goods(n) }
+// figure returns an amount without its unit, unless that is bytes.
+func (c *Case) figure(n budget.Amount) string {
+	if c.Charge.Limit.Unit == budget.UnitBytes {
+		return n.In(budget.UnitBytes)
+	}
+	return n.String()
+}
+
+func (c *Case) quantity(n budget.Amount) string {
+	if c.Charge.Limit.Unit == budget.UnitBytes {
+		return c.figure(n)
+	}
+	return n.String() + " " + c.goods(n)
+}
 
 // goods returns what the limit counts: "free small stamps", "BZZ".
 func (c *Case) goods(n budget.Amount) string {
@@ -200,6 +218,8 @@ func plural(word string, one bool) string {
 	return word + "s"
 }
 
+const heldSentence = "Requests that are still in flight hold some of that and may give it back, so try again shortly."
+
 func (c *Case) when(wait budget.Micros) string {
 	moment := "in " + Roughly(wait)
 	if window := c.Charge.Limit.Window; window.Calendar() || wait > 120*budget.Second {
@@ -217,8 +237,7 @@ func (c *Case) when(wait budget.Micros) string {
 		more = "More is available "
 	}
 	if c.Charge.Standing.InFlight {
-		return "Requests that are still in flight hold some of that and may give it back, so try again shortly. Otherwise " +
-			strings.ToLower(more) + moment + "."
+		return heldSentence + " Otherwise " + strings.ToLower(more) + moment + "."
 	}
 	return more + moment + "."
 }
@@ -278,8 +297,8 @@ func Trouble(b *budget.Budget, state budget.State) []string {
 		}
 		l := b.Limits[i]
 		sentences = append(sentences, fmt.Sprintf(
-			"Limit %q of budget %q (%s %s per %s) is refusing: it last refused a request at %s, and has admitted none since.",
-			l.Name, b.Name, l.Amount, cmp.Or(l.Unit, "requests"), l.Window, r.At.Time().Format(time.RFC3339)))
+			"Limit %q of budget %q (%s %s) is refusing: it last refused a request at %s, and still has no room for it.",
+			l.Name, b.Name, l.Format(l.Amount), l.Window.Phrase(), r.At.Time().Format(time.RFC3339)))
 	}
 	return sentences
 }

@@ -17,8 +17,8 @@ import (
 // Kinds holds the three Swarm APIs.
 var Kinds = []api.Kind{
 	{Name: string(Pool), New: Pool.open},
-	{Name: string(Stamps), AddressOf: "Bee", New: Stamps.open},
-	{Name: string(Bee), AddressOf: "Bee", New: Bee.open},
+	{Name: string(Stamps), AddressOf: "Bee", OwnUnits: []string{"BZZ", "xBZZ"}, New: Stamps.open},
+	{Name: string(Bee), AddressOf: "Bee", OwnUnits: []string{"BZZ", "xBZZ"}, New: Bee.open},
 }
 
 type door struct {
