@@ -70,7 +70,7 @@ func scenarios() []scenario {
 	prompt := func(bytes int) []byte {
 		return request(http.MethodPost, "/chat", `{"prompt":"`+strings.Repeat("word ", bytes/5)+`","max_tokens":100}`, busyKey)
 	}
-	return []scenario{
+	return append([]scenario{
 		{name: "admitted, busy key", target: "0.96", site: perKey, request: call(busyKey)},
 		{name: "admitted, busy key, 5 ms syncs", target: "0.90", site: perKey, request: call(busyKey), env: []string{syncDelay + "=5ms"}},
 		{name: "admitted, `swarm_pool`", target: "0.90", site: pool(large), request: acquire},
@@ -100,7 +100,7 @@ func scenarios() []scenario {
 		{name: "pool status, merged", site: pool(large), request: request(http.MethodGet, "/api/v1/pool/status", "", fromApp),
 			answer: `{"enabled":true,"available_stamps":{"17":["` + batch + `"]},"total_stamps":1,"errors":[]}`},
 		{name: "`status_path`", site: pool(large, "status_path /budget"), request: request(http.MethodGet, "/budget", "", fromApp), respond: true},
-	}
+	}, modelScenarios()...)
 }
 
 // gateway measures requests through the binary.

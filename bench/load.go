@@ -140,6 +140,9 @@ func upstream(t harness.T, body string) (addr string) {
 	check(t, err)
 	t.Cleanup(func() { listener.Close() })
 	answer := fmt.Appendf(nil, "HTTP/1.1 %d OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s", http.StatusOK, len(body), body)
+	if strings.HasPrefix(body, "data:") {
+		answer = eventStream(body)
+	}
 	go func() {
 		for {
 			conn, err := listener.Accept()

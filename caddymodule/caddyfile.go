@@ -131,9 +131,9 @@ func (c budgetParser) settings() map[string]setting {
 }
 
 // parseAllowances reads swarm_connect's POOL_DAILY_ALLOWANCES as that does: only an
-// entry's scheme and host count, and of two alike the later one.
+// entry's scheme and host count, and of two that differ in no more the later one.
 func (c budgetParser) parseAllowances(args []string) error {
-	at, first := place(c.d), len(c.Allowances)
+	at, first, written := place(c.d), len(c.Allowances), map[string]bool{}
 	for _, entry := range allowanceEntry.FindAllString(aroundEquals.ReplaceAllString(strings.Join(args, " "), "="), -1) {
 		cut := strings.LastIndexByte(entry, '=')
 		if cut <= 0 || cut == len(entry)-1 {
@@ -143,7 +143,12 @@ func (c budgetParser) parseAllowances(args []string) error {
 		if err != nil {
 			return fmt.Errorf("the entry %q of allowances: %w", entry[:cut], err)
 		}
-		site := strings.ToLower(cmp.Or(schemeAndHost.FindString(entry[:cut]), entry[:cut]))
+		name := strings.ToLower(entry[:cut])
+		if written[name] {
+			return fmt.Errorf("%s is listed twice", name)
+		}
+		written[name] = true
+		site := cmp.Or(schemeAndHost.FindString(name), name)
 		earlier := slices.DeleteFunc(c.Allowances[first:], func(a policy.Allowance) bool { return a.Origin == site })
 		c.Allowances = append(c.Allowances[:first+len(earlier)], policy.Allowance{Origin: site, Amount: amount, AllPorts: true, At: at})
 	}
