@@ -44,7 +44,10 @@ if redis.call('HEXISTS', KEYS[1], 'secret') == 0 then
 elseif found == '1' then
   redis.call('HSET', KEYS[1], 'format', ARGV[1])
 end
-return {'found', found, unpack(redis.call('HGETALL', KEYS[1]))}`)
+local fields = redis.call('HGETALL', KEYS[1])
+table.insert(fields, 'found')
+table.insert(fields, found)
+return fields`)
 
 // errUnfit is wrapped by the reasons not to use a server that does answer.
 var errUnfit = errors.New("the server is refused")

@@ -10,6 +10,7 @@ import (
 
 	"github.com/valkey-io/valkey-go"
 	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
@@ -24,12 +25,13 @@ func isOutOfMemory(err error) bool {
 // memoryFreer is the part of a Store that makes room on a server that is full.
 type memoryFreer struct {
 	freeing sharedRun // guards the rest
-	// failedAt is when there was last nothing to drop, and warnedAt when dropping was last logged.
-	failedAt, warnedAt time.Time
+	// failedAt is when there was last nothing to drop.
+	failedAt                time.Time
+	logDropping, logFailure rate.Sometimes
 }
 
 // freeMemory drops journal entries: the refunds of all budgets, and if there are
-// none, old charges from each journal that is to blame. It returns errNoMemory if
+// none, old charges from each journal that fills the server. It returns errNoMemory if
 // it found nothing to drop.
 func (s *Store) freeMemory() error {
 	return s.freeing.do(func() error {
@@ -49,16 +51,18 @@ func (s *Store) freeMemory() error {
 				}
 				return err
 			})
-			if dropped.Load() && time.Since(s.warnedAt) > time.Minute {
-				s.warnedAt = time.Now()
-				s.log().Warn("the server is out of memory, so old journal entries are being dropped; raise its maxmemory to keep them",
-					zap.Bool("only_refunds", shelf == budget.ShelfRefunds))
-			}
-			if dropped.Load() || err != nil {
+			if err != nil {
 				return err
+			} else if dropped.Load() {
+				s.logDropping.Do(func() {
+					s.log().Warn("the server is out of memory, so old journal entries are being dropped; raise its maxmemory to keep them",
+						zap.Bool("only_refunds", shelf == budget.ShelfRefunds))
+				})
+				return nil
 			}
 		}
 		s.failedAt = time.Now()
+		s.logFailure.Do(func() { s.log().Error("spending requests get 503", zap.Error(errNoMemory)) })
 		return errNoMemory
 	})
 }

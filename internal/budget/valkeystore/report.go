@@ -3,6 +3,7 @@ package valkeystore
 import (
 	"cmp"
 	"context"
+	"math"
 	"slices"
 	"strconv"
 	"sync"
@@ -156,15 +157,20 @@ func (l *lane) history(ctx context.Context, since budget.Micros) (hours []budget
 
 // prune deletes the history and the day totals from before horizon.
 func (l *lane) prune(ctx context.Context, horizon budget.Micros) error {
-	// In some time zone, the day before may not be over yet.
-	days, err := l.days(ctx, 0, budget.DateOf(horizon, time.UTC)-2)
+	days, err := l.days(ctx, 0, math.MaxInt32)
 	if err != nil {
 		return err
 	}
+	oldest := budget.DateOf(horizon, time.UTC) - 1 // which is not over yet in some time zone
 	_, err = ask(ctx, l.store, func(ctx context.Context, c valkey.Client) (int64, error) {
-		var deletions valkey.Commands
+		var changes valkey.Commands
 		for _, day := range days {
-			deletions = append(deletions, c.B().Unlink().Key(day.Member).Build(), c.B().Zrem().Key(l.keys.days).Member(day.Member).Build())
+			if budget.Date(day.Score) < oldest {
+				changes = append(changes, c.B().Unlink().Key(day.Member).Build(), c.B().Zrem().Key(l.keys.days).Member(day.Member).Build())
+			} else if retain := l.store.retain().Seconds(); retain > int64(grace.Seconds()) {
+				// retain may have been raised by more than the expiry allows for.
+				changes = append(changes, c.B().Expire().Key(day.Member).Seconds(retain+int64(grace.Seconds())).Build())
+			}
 		}
 		fields, err := c.Do(ctx, c.B().Hkeys().Key(l.keys.history).Build()).AsStrSlice()
 		fields = slices.DeleteFunc(fields, func(field string) bool {
@@ -172,9 +178,9 @@ func (l *lane) prune(ctx context.Context, horizon budget.Micros) error {
 			return start >= budget.HourOf(horizon)
 		})
 		if len(fields) > 0 {
-			deletions = append(deletions, c.B().Hdel().Key(l.keys.history).Field(fields...).Build())
+			changes = append(changes, c.B().Hdel().Key(l.keys.history).Field(fields...).Build())
 		}
-		for _, result := range c.DoMulti(ctx, deletions...) {
+		for _, result := range c.DoMulti(ctx, changes...) {
 			err = cmp.Or(err, result.Error())
 		}
 		return 0, err

@@ -23,7 +23,7 @@ type settlements struct {
 	inFlight int
 	// settled holds the flights that have something unwritten.
 	settled []*flight
-	// spare holds a few empty ones whose buffers can be used again.
+	// spare holds a few that have been written, so that their buffers are used again.
 	spare []*unwritten
 }
 
@@ -109,7 +109,7 @@ func (res *reservation) move() (moved []*budget.Charge) {
 		for i := range res.request.Charges {
 			if c := &res.request.Charges[i]; movable(*c) {
 				l := f.limitOf(c.Limit)
-				l.slotDates.write(m.step(stepMove), m.counter(l.table, c.Key, ""))
+				l.writeDates(m.step(stepMove), m.counter(l.table, c.Key, ""))
 				m.charge(c.Move, c.Move.Cost)
 				tried[m.result()] = c
 			}
@@ -125,8 +125,8 @@ func (res *reservation) move() (moved []*budget.Charge) {
 	return moved
 }
 
-// write says in which window of a counter a step books.
-func (d *slotDates) write(p *packer, counter int) {
+// writeDates says in which window of a counter a step books.
+func (d *slotDates) writeDates(p *packer, counter int) {
 	p.count(counter)
 	p.times(d.expires, d.madeAt, d.fades)
 	p.count(d.window)
@@ -244,7 +244,7 @@ func (f *flight) write(m *message) {
 			if c.inherits {
 				m.inherit(c.limit.table, c.key, c.revealed)
 			}
-			c.dates.write(m.step(stepExcess), m.counter(c.limit.table, c.key, c.revealed))
+			c.dates.writeDates(m.step(stepExcess), m.counter(c.limit.table, c.key, c.revealed))
 			m.steps.amount(c.excess)
 		}
 	}

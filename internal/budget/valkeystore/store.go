@@ -98,7 +98,7 @@ func Open(config Config, options Options) *Store {
 		log:     func() *zap.Logger { return options.Log().With(zap.Stringer("server", config)) },
 		checker: checker{tried: make(chan struct{})}, configured: make(chan struct{}, 1),
 	}
-	s.outages.log = s.log
+	s.outages.log, s.logDropping.Interval, s.logFailure.Interval = s.log, time.Minute, time.Minute
 	s.imported.Store(options.Import == nil)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.settings.Store(&settings{retain: budget.Micros(budget.DefaultRetain.Microseconds())})

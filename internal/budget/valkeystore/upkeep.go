@@ -102,7 +102,7 @@ func (u *upkeep) tidy(ctx context.Context) error {
 			return err
 		}
 	}
-	if horizon-u.prunedAt >= min(pruneEvery, s.retain()) {
+	if horizon-u.prunedAt >= min(pruneEvery, s.retain()) || horizon < u.prunedAt {
 		if err := u.prune(ctx, horizon); err != nil {
 			return err
 		}

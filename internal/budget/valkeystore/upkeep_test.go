@@ -105,6 +105,22 @@ func TestWhatIsPastTheRetentionIsDeletedFromTheServer(t *testing.T) {
 	}
 }
 
+func TestDayTotalsOutlastARetentionThatIsRaised(t *testing.T) {
+	t.Parallel()
+	const years = 5 * 365 * 24 * time.Hour
+	server, l := valkeytest.Start(t), hourly("n", 9*one)
+	g := open(t, server.URL(), Options{}, l)
+	reservation, r := g.admit(charge(l, "", one))
+	must(t, settle(t, reservation, r, budget.Kept))
+	g.wantOutcomes("[kept:1]")
+	g.Configure([]*budget.Limit{l}, years)
+	lane, _ := g.lane("api")
+	must(t, (&upkeep{lane: lane}).tidy(t.Context()))
+	if ttl := server.Do("TTL", lane.keys.day(dayID{"n", budget.DateOf(r.At, time.UTC)})).(int64); ttl < int64(years.Seconds()) {
+		t.Errorf("the day's totals expire in %d seconds", ttl)
+	}
+}
+
 func TestWhatCountsForEverIsNeitherExpiredNorSwept(t *testing.T) {
 	t.Parallel()
 	server, clock := valkeytest.Start(t), storetest.NewClock(time.Now())
@@ -204,6 +220,7 @@ func TestAServerThatStaysFullAdmitsNothingAndCanStillBeSteered(t *testing.T) {
 	reservation, r := g.admit(charge(l, "", one))
 	server.Do("CONFIG", "SET", "maxmemory", "1")
 	g.wantUnavailable(l, "raise its maxmemory")
+	g.waitLog("raise its maxmemory")
 	must(t, settle(t, reservation, r, budget.Refunded))
 
 	started := open(t, server.URL(), Options{}, l)

@@ -101,8 +101,6 @@ func decodeClock(data string) serverClock {
 	return c
 }
 
-const slotSize = 60
-
 // decodeCounter appends the slots of a stored counter to slots.
 func decodeCounter(slots []budget.Slot, data string, clock *serverClock) (revealed string, _ []budget.Slot, _ error) {
 	if data == "" {
