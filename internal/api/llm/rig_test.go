@@ -52,6 +52,8 @@ const table = `{
 	"per-million": {"input_cost_per_token": 2.5, "output_cost_per_token": 10},
 	"twice": {"input_cost_per_token": 1e-6, "input_cost_per_token": 0, "output_cost_per_token": 1e-5},
 	"painter": {"mode": "image_generation", "input_cost_per_token": 1e-6, "output_cost_per_token": 1e-5},
+	"quoted-window": {"input_cost_per_token": 1e-6, "max_input_tokens": "1000"},
+	"quoted-factor": {"input_cost_per_token": 1e-6, "provider_specific_entry": {"us": "1.1"}},
 	"junk": 3
 }`
 

@@ -82,7 +82,7 @@ func (e entry) fill(m *model, p *Provider) error {
 	switch e["mode"] {
 	case nil, "chat", "responses", "embedding":
 	default:
-		return errors.New("it is not a model for chat, responses or embeddings")
+		return fmt.Errorf("its mode is %.40q, and not chat, responses or embedding", fmt.Sprint(e["mode"]))
 	}
 	if e["litellm_provider"] == "perplexity" && e["search_context_cost_per_query"] != nil {
 		return errors.New("it is billed for a search on each call")
@@ -94,26 +94,27 @@ func (e entry) fill(m *model, p *Provider) error {
 	if m.tiers = given.complete(p); m.tiers == nil {
 		return errors.New("it has no input_cost_per_token")
 	}
+	var err error
+	number := func(e entry, field string) float64 {
+		n, ok := e[field].(float64)
+		if e[field] != nil && (!ok || !isRate(n)) {
+			err = fmt.Errorf("its %.40s is not a number from 0 to %d", field, maxCount)
+		}
+		return n
+	}
 	factors, _ := e["provider_specific_entry"].(map[string]any)
 	for name, value := range factors {
-		if factor, ok := value.(float64); ok && factor > 0 && isRate(factor) {
+		// Other providers keep settings here that are not numbers.
+		if _, isNumber := value.(float64); (isNumber || name == "us" || name == "fast") && number(factors, name) != 0 {
 			if m.factors == nil {
 				m.factors = map[string]float64{}
 			}
-			m.factors[name] = factor
+			m.factors[name] = number(factors, name)
 		}
 	}
-	m.window = e.count("max_input_tokens")
-	m.maxOutput = cmp.Or(e.count("max_output_tokens"), e.count("max_tokens"))
-	return nil
-}
-
-// count returns a number of tokens, or 0 if the field holds none.
-func (e entry) count(field string) int64 {
-	if n, ok := e[field].(float64); ok && isCount(n) {
-		return int64(n)
-	}
-	return 0
+	m.window = int64(number(e, "max_input_tokens"))
+	m.maxOutput = int64(cmp.Or(number(e, "max_output_tokens"), number(e, "max_tokens")))
+	return err
 }
 
 // addRates adds the entry's rates, as those for more than above tokens of input.

@@ -108,7 +108,7 @@ func (t *tap) parse(data []byte) {
 
 func (t *tap) observe() (onlyUsage bool) {
 	onlyUsage = t.endpoint.Observe(t.report, t.picker)
-	t.open(t.caller)
+	t.picker.Reset()
 	t.begun = false
 	return onlyUsage
 }
@@ -120,6 +120,7 @@ func (t *tap) Close() error {
 	if !t.begun || !t.observe() {
 		t.pass(t.held)
 	}
+	t.endpoint.pickers.Put(t.picker)
 	t.picker, t.input, t.held = nil, nil, nil
 	return nil
 }
