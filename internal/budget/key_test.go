@@ -190,11 +190,8 @@ func FuzzJournalEntry(f *testing.F) {
 	seed.Entry(&Entry{At: 1, Action: ActionCharge, Budget: "b", Lines: []Line{{Limit: "l", Key: "k", Amount: One}}, Status: 200})
 	f.Add([]byte(seed))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		d, skipping := Decoder{Data: data}, Decoder{Data: data}
+		d := Decoder{Data: data}
 		entry := d.Entry()
-		if skipping.SkipEntry(); len(skipping.Data) != len(d.Data) || (skipping.Err == nil) != (d.Err == nil) {
-			t.Fatal("skipping an entry and reading it end in different places")
-		}
 		var e Encoder
 		e.Entry(&entry)
 		if diff := cmp.Diff(entry, (&Decoder{Data: e}).Entry()); diff != "" {

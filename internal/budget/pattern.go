@@ -143,9 +143,10 @@ func (s shape) appendPattern(key []byte, values []string) (_ []byte, fits bool) 
 // fitsGlob reports whether value fits glob, in which each star stands for any
 // text. path.Match would stop at a slash, and give ? and [ a meaning.
 func fitsGlob(glob, value string) bool {
-	piece, glob, more := strings.Cut(glob, wildcard)
+	piece, glob, _ := strings.Cut(glob, wildcard)
 	value, fits := strings.CutPrefix(value, piece)
 	for fits {
+		var more bool
 		if piece, glob, more = strings.Cut(glob, wildcard); !more {
 			return strings.HasSuffix(value, piece)
 		}

@@ -17,7 +17,7 @@ import (
 
 func TestSpendingAroundTheGatewayIsJournalledOnce(t *testing.T) {
 	g, old := newRig(t)
-	id := g.buy(someAmount, 17)
+	id := g.buy(17)
 	g.withdraw(bzz(-50)) // a deposit does not hide it
 	if e := g.want("buy 1.31072").Outside[0]; e.Details.Get(detailBatch) != id || len(e.Lines) > 0 {
 		t.Errorf("the entry is %+v", e)
@@ -25,9 +25,9 @@ func TestSpendingAroundTheGatewayIsJournalledOnce(t *testing.T) {
 	if text := g.events[0].Text; !strings.Contains(text, "1.31072 BZZ") || strings.Contains(text, id) {
 		t.Errorf("the event says %q", text)
 	}
-	g.topUp(old, someAmount, 20)
+	g.topUp(old)
 	g.want("topup 10.48576")
-	g.dilute(g.buy(someAmount, 17), 20)
+	g.dilute(g.buy(17), 20)
 	g.want("buy 1.31072")
 	g.withdraw(bzz(7))
 	g.want("transfer 7")
@@ -41,7 +41,7 @@ func TestNoFalseAlarm(t *testing.T) {
 	for name, steps := range map[string]func(g *rig, old string){
 		"a deposit": func(g *rig, _ string) { g.withdraw(bzz(-5)) },
 		"a purchase in flight for a long time": func(g *rig, _ string) {
-			end, id := g.request(opBuy, "", someAmount, 17), g.buy(someAmount, 17)
+			end, id := g.request(opBuy, "", someAmount, 17), g.buy(17)
 			g.want()
 			g.pass(2 * flightTime)
 			g.want()
@@ -49,7 +49,7 @@ func TestNoFalseAlarm(t *testing.T) {
 		},
 		"a top-up and a dilution": func(g *rig, old string) {
 			end := g.request(opTopUp, old, someAmount, 20)
-			g.topUp(old, someAmount, 20)
+			g.topUp(old)
 			g.pass(minute)
 			g.want()
 			end(budget.Kept, "")
@@ -83,7 +83,7 @@ func TestNoFalseAlarm(t *testing.T) {
 			limit := *g.budget.Limits[0]
 			limit.Budget = "with-another-name"
 			g.others, g.budget = []*budget.Budget{g.budget}, &budget.Budget{Name: limit.Budget, Limits: []*budget.Limit{&limit}}
-			g.request(opBuy, "", someAmount, 17)(budget.Kept, g.buy(someAmount, 17))
+			g.request(opBuy, "", someAmount, 17)(budget.Kept, g.buy(17))
 		},
 		"another node": func(g *rig, _ string) {
 			g.wallet, g.balance = "0x2", bzz(1)
@@ -109,16 +109,16 @@ func TestAnUncertainRequestIsConfirmedByItsOwnBatchOnly(t *testing.T) {
 	g, old := newRig(t)
 	g.request(opBuy, "", someAmount, 17)(budget.Uncertain, "")
 	g.request(opTopUp, old, someAmount, 20)(budget.Uncertain, "")
-	g.buy(someAmount, 18)
+	g.buy(18)
 	g.want("buy 2.62144")
 
 	// The same purchase is in flight, so a new batch may be either one's.
 	end := g.request(opBuy, "", someAmount, 17)
-	late, answered := g.buy(someAmount, 17), g.buy(someAmount, 17)
+	late, answered := g.buy(17), g.buy(17)
 	g.want()
 	end(budget.Kept, answered)
 	g.request(opBuy, "", someAmount, 17) // one that began later has no part in it
-	g.topUp(old, someAmount, 20)
+	g.topUp(old)
 	g.want("confirmed", "confirmed")
 	var kept []string
 	for _, e := range g.journal(budget.ActionCharge) {
@@ -135,7 +135,7 @@ func TestAnUncertainRequestIsConfirmedByItsOwnBatchOnly(t *testing.T) {
 func TestARequestThatIsGivenBackExplainsNothing(t *testing.T) {
 	g, _ := newRig(t)
 	end := g.request(opBuy, "", someAmount, 17)
-	g.buy(someAmount, 17)
+	g.buy(17)
 	g.want()
 	end(budget.Refunded, "")
 	g.want("buy 1.31072")
@@ -144,14 +144,14 @@ func TestARequestThatIsGivenBackExplainsNothing(t *testing.T) {
 func TestAPaymentIsNotCountedAgainWhenItsBatchAppears(t *testing.T) {
 	g, _ := newRig(t)
 	g.lag = 45 * budget.Second
-	g.buy(someAmount, 17)
+	g.buy(17)
 	if found := g.compareNow(true).Outside; len(found) > 0 {
 		t.Errorf("the regular comparison did not wait for the batch: %+v", found)
 	}
 	g.pass(minute)
 	g.want("buy 1.31072")
 
-	g.buy(someAmount, 17)
+	g.buy(17)
 	g.want("transfer 1.31072")
 	g.pass(minute)
 	g.want()
@@ -161,7 +161,7 @@ func TestTheWalletIsLowUnderThreeDaysAtTheWeeksPace(t *testing.T) {
 	g, _ := newRig(t)
 	for range 14 {
 		g.pass(day)
-		g.request(opBuy, "", someAmount, 17)(budget.Kept, g.buy(someAmount, 17))
+		g.request(opBuy, "", someAmount, 17)(budget.Kept, g.buy(17))
 		g.pass(120 * minute)
 		g.want()
 		g.pass(-120 * minute)
@@ -173,7 +173,7 @@ func TestTheWalletIsLowUnderThreeDaysAtTheWeeksPace(t *testing.T) {
 	}
 	g.wallet, g.balance = "0x2", bzz(12)
 	g.want()
-	g.request(opBuy, "", someAmount, 19)(budget.Kept, g.buy(someAmount, 19))
+	g.request(opBuy, "", someAmount, 19)(budget.Kept, g.buy(19))
 	g.want()
 	g.pass(minute)
 	g.want()
@@ -185,7 +185,7 @@ func TestTheWalletIsLowUnderThreeDaysAtTheWeeksPace(t *testing.T) {
 func TestAFleetJournalsOnce(t *testing.T) {
 	g, _ := newRig(t)
 	for range 20 {
-		g.buy(someAmount, 17)
+		g.buy(17)
 	}
 	var fleet sync.WaitGroup
 	for range 4 {
@@ -210,8 +210,8 @@ func (d dying) Record(ctx context.Context, e *budget.Entry) error {
 func TestEntriesThatAGatewayLeftHalfWrittenAreFinished(t *testing.T) {
 	t.Parallel()
 	g, _ := newRig(t)
-	g.buy(someAmount, 17)
-	g.buy(someAmount, 17)
+	g.buy(17)
+	g.buy(17)
 	if _, err := g.Reconcile(t.Context(), dying{g.store}); err == nil {
 		t.Fatal("the store did not fail")
 	}
@@ -236,17 +236,17 @@ func TestWhatIsJournalledAsOutsideIsWhatWentAround(t *testing.T) {
 		for step := range 150 {
 			switch outcome := []budget.Outcome{budget.Kept, budget.Uncertain, budget.Refunded}[random.IntN(3)]; random.IntN(8) {
 			case 0:
-				g.buy(someAmount, 17)
+				g.buy(17)
 				around += someCost
 			case 1:
-				g.topUp(old, someAmount, 20)
+				g.topUp(old)
 				around += 8 * someCost
 			case 2:
 				g.withdraw(bzz(-3))
 			case 3, 4:
 				end, id := g.request(opBuy, "", someAmount, 17), ""
 				if outcome != budget.Refunded {
-					id = g.buy(someAmount, 17)
+					id = g.buy(17)
 				}
 				if outcome == budget.Uncertain {
 					id = ""
@@ -255,7 +255,7 @@ func TestWhatIsJournalledAsOutsideIsWhatWentAround(t *testing.T) {
 			case 5:
 				end := g.request(opTopUp, old, someAmount, 20)
 				if outcome != budget.Refunded {
-					g.topUp(old, someAmount, 20)
+					g.topUp(old)
 				}
 				ending[step] = func() { end(outcome, "") }
 			default:

@@ -68,7 +68,7 @@ func newRig(t *testing.T) (g *rig, old string) {
 	}}
 	store.Configure(g.budget.Limits, budget.DefaultRetain)
 	g.reconciler = g.gateway()
-	old = g.buy(someAmount, 20)
+	old = g.buy(20)
 	g.want()
 	return g, old
 }
@@ -110,15 +110,16 @@ func (g *rig) transact(plur *big.Int, apply func()) {
 	g.changes = append(g.changes, change{budget.Micros(g.now.Load()) + g.lag, apply})
 }
 
-func (g *rig) buy(amount int64, depth int) (id string) {
+func (g *rig) buy(depth int) (id string) {
 	g.made++
 	id = fmt.Sprintf("%064x", g.made)
-	g.transact(price(big.NewInt(amount), depth), func() { g.batches[id] = &batch{depth: depth, amount: big.NewInt(amount)} })
+	g.transact(price(big.NewInt(someAmount), depth), func() { g.batches[id] = &batch{depth: depth, amount: big.NewInt(someAmount)} })
 	return id
 }
 
-func (g *rig) topUp(id string, amount int64, depth int) {
-	g.transact(price(big.NewInt(amount), depth), func() { g.batches[id].amount = sum(g.batches[id].amount, big.NewInt(amount)) })
+// topUp is for a batch of depth 20.
+func (g *rig) topUp(id string) {
+	g.transact(price(big.NewInt(someAmount), 20), func() { g.batches[id].amount = sum(g.batches[id].amount, big.NewInt(someAmount)) })
 }
 
 func (g *rig) dilute(id string, depth int) {
