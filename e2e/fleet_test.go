@@ -120,6 +120,23 @@ func TestAFleetDeliversExactlyTheLimitWhileAGatewayIsKilledAndTheStoreRestarts(t
 	}
 }
 
+func TestAFleetSharesAConcurrentLimitAndAKilledGatewayFreesItsPlaces(t *testing.T) {
+	t.Parallel()
+	pool := harness.NewPool(t)
+	fleet := fleetStart(t, 2, guardedPool(pool, "limit parallel 2 concurrent", fleetStore(valkeytest.Start(t).URL())))
+	release := pool.Hold()
+	defer release()
+	for range 2 {
+		inBackground(func() harness.Response { return fleetAcquire(fleet[0]) })
+	}
+	pool.WaitDeliveries(2)
+	fleetAcquire(fleet[1]).Want(t, 429)
+	fleet[0].Kill()
+	release()
+	harness.Eventually(t, "the places to be freed", func() bool { return fleetAcquire(fleet[1]).Status == 200 })
+	wantDelivered(t, pool, 3)
+}
+
 func TestAFleetStaysExactThroughASentinelFailover(t *testing.T) {
 	t.Parallel()
 	servers, pool := valkeytest.Replicate(t), harness.NewPool(t)
