@@ -97,12 +97,13 @@ func redisCount(r *bufio.Reader) error {
 
 // engine measures decisions without HTTP around them.
 func (b *bench) engine() {
+	fmt.Print("\n" + comparisonHead + "\n" + comparisonRule + "\n")
 	for _, c := range []struct {
-		name, target, redisKey string
-		key                    func() string
+		name, redisKey string
+		key            func() string
 	}{
-		{"engine, busy key", "10", "busy", func() string { return "busy" }},
-		{"engine, a new key each time", "2", serialMark, func() string { return strconv.FormatInt(serial.Add(1), 10) }},
+		{"engine, busy key", "busy", func() string { return "busy" }},
+		{"engine, a new key each time", serialMark, func() string { return strconv.FormatInt(serial.Add(1), 10) }},
 	} {
 		b.row(c.name, func(t harness.T) {
 			addr, found := startRedis(t)
@@ -113,12 +114,13 @@ func (b *bench) engine() {
 			digest := fmt.Sprintf("%x", sha1.Sum([]byte(checkAndAdd)))
 			redis := exchanges(t, addr, redisCommand("EVALSHA", digest, "1", c.redisKey, large), redisCount)
 			l := newLedger(t)
-			b.compare(c.name, "Redis script", c.target, together(t, func(int) error { return l.decide(c.key(), false) }), redis)
+			b.compare(c.name, "Redis script", together(t, func(int) error { return l.decide(c.key(), false) }), redis)
+			fmt.Println()
 		})
 	}
 
 	// A random key among a thousand would be busy, and one among a million would
-	// not. So either no key earns a mark, or all requests are for one that has.
+	// not. So either no key earns a lead, or all requests are for one that has.
 	for _, c := range []struct {
 		name string
 		step func(l *ledger, keys int) error
@@ -132,7 +134,8 @@ func (b *bench) engine() {
 				l.fill(t, keys)
 				return together(t, func(int) error { return c.step(l, keys) })
 			}
-			b.compare(c.name, "1,000 keys", "0.67", among(b.keys), among(1000))
+			b.compare(c.name, "1,000 keys", among(b.keys), among(1000))
+			fmt.Println()
 		})
 	}
 }

@@ -17,7 +17,7 @@ import (
 
 // scenario is a site with a budget, and the same site without it.
 type scenario struct {
-	name, target string
+	name string
 	// site has the budget. In it, UPSTREAM stands for the upstream's address.
 	site    string
 	request []byte
@@ -71,21 +71,21 @@ func scenarios() []scenario {
 		return request(http.MethodPost, "/chat", `{"prompt":"`+strings.Repeat("word ", bytes/5)+`","max_tokens":100}`, busyKey)
 	}
 	return append([]scenario{
-		{name: "admitted, busy key", target: "0.96", site: perKey, request: call(busyKey)},
-		{name: "admitted, busy key, 5 ms syncs", target: "0.90", site: perKey, request: call(busyKey), env: []string{syncDelay + "=5ms"}},
-		{name: "admitted, `swarm_pool`", target: "0.90", site: pool(large), request: acquire},
-		{name: "refused", target: "0.90", site: spentKey, request: call(busyKey), status: 429, respond: true},
-		{name: "refused, `swarm_pool`", target: "0.85", site: pool("1"), request: acquire, status: 429, respond: true},
+		{name: "admitted, busy key", site: perKey, request: call(busyKey)},
+		{name: "admitted, busy key, 5 ms syncs", site: perKey, request: call(busyKey), env: []string{syncDelay + "=5ms"}},
+		{name: "admitted, `swarm_pool`", site: pool(large), request: acquire},
+		{name: "refused", site: spentKey, request: call(busyKey), status: 429, respond: true},
+		{name: "refused, `swarm_pool`", site: pool("1"), request: acquire, status: 429, respond: true},
 		{name: "refused, a new key each time", site: strings.Replace(spentKey, " 1 ", " 0 ", 1), request: call(newKey), status: 429, respond: true},
-		{name: "a new key on every request", target: "0.70", site: smallQuota, request: call(newKey)},
+		{name: "a new key on every request", site: smallQuota, request: call(newKey)},
 		{name: "five limits at once", request: request(http.MethodPost, "/call", `{}`, busyKey, fromApp), site: strings.ReplaceAll(
 			"budget api {\nceiling N\nlimit site N per day {\nby origin\n}\nlimit address N per minute {\nby ip\n}\n"+
 				"limit key N per month {\nby {header.X-Api-Key}\n}\nlimit all N per week\n}", "N", large)},
-		{name: "spends nothing", target: "0.98", site: pool(large), request: request(http.MethodGet, "/api/v1/data/"+batch, "", fromApp)},
-		{name: "Valkey, admitted", target: "0.70", site: perKey, request: call(busyKey), valkey: true},
+		{name: "spends nothing", site: pool(large), request: request(http.MethodGet, "/api/v1/data/"+batch, "", fromApp)},
+		{name: "Valkey, admitted", site: perKey, request: call(busyKey), valkey: true},
 		{name: "Valkey, a new key on every request", site: smallQuota, request: call(newKey), valkey: true},
 		{name: "Valkey, refused", site: spentKey, request: call(busyKey), status: 429, respond: true, valkey: true},
-		{name: "signed keys, distinct devices", target: "0.25", respond: true,
+		{name: "signed keys, distinct devices", respond: true,
 			site: "budget_keys /key sweeps {\nsigning_key 1 key.pem\nanonymous free\n" +
 				"tier free {\ncombos 100\nttl 30s\nevery 5s\ndaily 5000\nper_ip 100000000\n}\n}",
 			request: request(http.MethodPost, "/key", `{"device_hash":"`+batch[:52]+serialMark+`","version":"1.0.0","requested_combos":20}`)},
@@ -105,7 +105,7 @@ func scenarios() []scenario {
 
 // gateway measures requests through the binary.
 func (b *bench) gateway() {
-	fmt.Print(comparisonHead)
+	fmt.Print("\n" + comparisonHead + " bytes added | allocations added |\n" + comparisonRule + "--:|--:|\n")
 	for _, s := range scenarios() {
 		b.row(s.name, func(t harness.T) {
 			addr, status := upstream(t, cmp.Or(s.answer, anyAnswer)), cmp.Or(s.status, http.StatusOK)
@@ -121,14 +121,17 @@ func (b *bench) gateway() {
 			if strings.Contains(s.site, "key.pem") {
 				c.MustRun("budget", "keygen", "key.pem")
 			}
-			c.Configure(harness.Site(strings.ReplaceAll(s.site+"\nreverse_proxy UPSTREAM", "UPSTREAM", addr), globals...))
+			c.Configure(harness.Site(strings.ReplaceAll(s.site+"\n"+proxyTo("UPSTREAM"), "UPSTREAM", addr), globals...))
 			c.Start()
 			if status != http.StatusOK {
 				useUp(t, c.Addr, s.request)
 			}
 			ours := httpLoad(t, c.Addr, s.request, status)
-			against, theirs := baseline(t, addr, s.request, status, s.respond)
-			b.compare(s.name, against, s.target, ours, theirs)
+			against, bare, theirs := baseline(t, addr, s.request, status, s.respond)
+			b.compare(s.name, against, ours, theirs)
+			bytes, objects := b.garbage(t, c, ours)
+			bareBytes, bareObjects := b.garbage(t, bare, theirs)
+			fmt.Printf(" %.0f | %.0f |\n", bytes-bareBytes, objects-bareObjects)
 			b.profile(t, s.name, c, ours)
 		})
 	}
@@ -143,17 +146,34 @@ func newCaddy(t harness.T, env ...string) *harness.Caddy {
 	return c
 }
 
+// proxyTo keeps an idle connection for each caller, so that dialling is not what is measured.
+func proxyTo(upstream string) string {
+	return fmt.Sprintf("reverse_proxy %s {\ntransport http {\nkeepalive_idle_conns_per_host %d\n}\n}", upstream, 2*connections)
+}
+
+// garbage returns what a Caddy allocates for each request. Unlike a rate, that does
+// not depend on what else the machine is doing.
+func (b *bench) garbage(t harness.T, c *harness.Caddy, load contender) (bytes, objects float64) {
+	var before, after struct {
+		Memstats struct{ TotalAlloc, Mallocs float64 }
+	}
+	c.Admin(http.MethodGet, "/debug/vars", "").Decode(t, &before)
+	requests, _ := load(b.round / 2)
+	c.Admin(http.MethodGet, "/debug/vars", "").Decode(t, &after)
+	return (after.Memstats.TotalAlloc - before.Memstats.TotalAlloc) / float64(requests), (after.Memstats.Mallocs - before.Memstats.Mallocs) / float64(requests)
+}
+
 // baseline starts a Caddy without a budget.
-func baseline(t harness.T, upstream string, message []byte, status int, respond bool) (name string, load contender) {
-	name, site := "`reverse_proxy`", "reverse_proxy "+upstream
+func baseline(t harness.T, upstream string, message []byte, status int, respond bool) (name string, c *harness.Caddy, load contender) {
+	name, site := "`reverse_proxy`", proxyTo(upstream)
 	if respond {
 		site = fmt.Sprint("respond ", status)
 		name = "`" + site + "`"
 	}
-	c := newCaddy(t)
+	c = newCaddy(t)
 	c.Configure(harness.Site(site))
 	c.Start()
-	return name, httpLoad(t, c.Addr, message, status)
+	return name, c, httpLoad(t, c.Addr, message, status)
 }
 
 // useUp sends a request on every connection, whatever the answer.
@@ -175,4 +195,5 @@ func (b *bench) profile(t harness.T, name string, c *harness.Caddy, load contend
 	load(8 * time.Second)
 	file := strings.Trim(regexp.MustCompile(`\W+`).ReplaceAllString(name, "-"), "-") + ".prof"
 	check(t, os.WriteFile(filepath.Join(b.profiles, file), []byte((<-answer).Body), 0o600))
+	check(t, os.WriteFile(filepath.Join(b.profiles, "allocs-"+file), []byte(c.Admin(http.MethodGet, "/debug/pprof/allocs", "").Body), 0o600))
 }

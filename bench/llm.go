@@ -25,9 +25,9 @@ func modelScenarios() []scenario {
 		chunk + "]," + usage + "\n\ndata: [DONE]\n\n"
 	prose := strings.Repeat(strings.Repeat("word ", 47)+`a \"quote\".\n `, 2000)
 	return []scenario{
-		{name: "`openai`, a small call", target: "0.85", site: site, request: call("", "Hello!"), answer: completion},
-		{name: "`openai`, a stream of 500 events", target: "0.85", site: site, request: call(`"stream":true,`, "Hello!"), answer: stream},
-		{name: "`openai`, a 500 kB prompt", target: "0.80", site: site, request: call("", prose), answer: completion},
+		{name: "`openai`, a small call", site: site, request: call("", "Hello!"), answer: completion},
+		{name: "`openai`, a stream of 500 events", site: site, request: call(`"stream":true,`, "Hello!"), answer: stream},
+		{name: "`openai`, a 500 kB prompt", site: site, request: call("", prose), answer: completion},
 	}
 }
 

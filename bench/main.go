@@ -46,7 +46,7 @@ func main() {
 	flag.IntVar(&b.rounds, "rounds", 5, "rounds to take the median of")
 	flag.DurationVar(&b.round, "round", 2*time.Second, "time under load for each contender in a round")
 	flag.IntVar(&b.keys, "keys", 1_000_000, "live keys in the large ledger")
-	flag.StringVar(&b.profiles, "profiles", "", "save a CPU profile of each Caddy contender in this `folder`")
+	flag.StringVar(&b.profiles, "profiles", "", "save profiles of CPU and allocations of each Caddy contender in this `folder`")
 	flag.Parse()
 	harness.Main(func(t harness.T) {
 		var err error
@@ -99,8 +99,8 @@ type contender func(time.Duration) (done int, took time.Duration)
 // whatever else the machine does falls on both alike.
 const slice = 200 * time.Millisecond
 
-// compare prints the median rates of two contenders, and of their ratio.
-func (b *bench) compare(name, against, target string, ours, theirs contender) {
+// compare prints the start of a row: the median rates of two contenders, and of their ratio.
+func (b *bench) compare(name, against string, ours, theirs contender) {
 	var rates [2][]float64
 	var ratios []float64
 	for round := -1; round < b.rounds; round++ { // the first only warms up
@@ -116,11 +116,14 @@ func (b *bench) compare(name, against, target string, ours, theirs contender) {
 			ratios = append(ratios, rates[1][round]/rates[0][round])
 		}
 	}
-	fmt.Printf("| %s | %.0f | %s | %.0f | **%.2f** | %.2f–%.2f | %s |\n",
-		name, median(rates[1]), against, median(rates[0]), median(ratios), slices.Min(ratios), slices.Max(ratios), target)
+	fmt.Printf("| %s | %.0f | %s | %.0f | **%.2f** | %.2f–%.2f |",
+		name, median(rates[1]), against, median(rates[0]), median(ratios), slices.Min(ratios), slices.Max(ratios))
 }
 
-const comparisonHead = "\n| case | per second | against | per second | ratio | range | target |\n|---|--:|---|--:|--:|--:|--:|\n"
+const (
+	comparisonHead = "| case | per second | against | per second | ratio | range |"
+	comparisonRule = "|---|--:|---|--:|--:|--:|"
+)
 
 func median[T float64 | time.Duration](values []T) T {
 	return slices.Sorted(slices.Values(values))[len(values)/2]

@@ -76,8 +76,9 @@ func (b *bench) rivals() {
 					return
 				}
 				useUp(t, listen, message)
-				against, theirs := baseline(t, api, message, mode.status, mode.status != http.StatusOK)
-				b.compare(name, against, "", httpLoad(t, listen, message, mode.status), theirs)
+				against, _, theirs := baseline(t, api, message, mode.status, mode.status != http.StatusOK)
+				b.compare(name, against, httpLoad(t, listen, message, mode.status), theirs)
+				fmt.Println(" | |")
 			})
 		}
 	}

@@ -19,7 +19,7 @@ type door struct {
 
 func (d *door) Budget() *budget.Budget    { return d.gateway.Budget }
 func (d *door) API() api.API              { return d.gateway.policy.Upstream }
-func (d *door) Fleet() bool { return d.gateway.Fleet }
+func (d *door) Fleet() bool               { return d.gateway.Fleet }
 func (d *door) Listens() []string         { return d.listens }
 func (d *door) Report(event budget.Event) { d.gateway.Observer.Report(event) }
 

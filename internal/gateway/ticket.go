@@ -18,7 +18,7 @@ import (
 type ticket struct {
 	gateway *Gateway
 	reading *policy.Reading
-	accept []string // the caller's header
+	accept  []string     // the caller's header
 	store   budget.Store // nil once released
 	hasher  *budget.Hasher
 
