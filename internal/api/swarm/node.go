@@ -1,6 +1,7 @@
 package swarm
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -19,14 +20,15 @@ import (
 )
 
 const (
-	// priceAge is for how long a price is used.
-	priceAge = 2 * time.Second
+	// A price is used for freshPrice without asking again, and for recentPrice while
+	// Bee is slow to answer.
+	freshPrice  = 2 * time.Second
+	recentPrice = time.Minute
+	// lookupTimeout ends a look-up, which goes on after its callers have given up.
+	lookupTimeout = 10 * time.Second
 	// maxAnswer bounds Bee's answers, of which the list of all batches is the longest.
 	maxAnswer = 64 << 20
 )
-
-// ErrUnknownBatch says that Bee answered, and does not know the batch.
-var ErrUnknownBatch = errors.New("the Bee node does not know the batch")
 
 var errNotFound = errors.New("status 404")
 
@@ -34,25 +36,29 @@ var errNotFound = errors.New("status 404")
 var client = &http.Client{
 	Transport:     &http.Transport{MaxIdleConnsPerHost: 16, MaxConnsPerHost: 64, IdleConnTimeout: time.Minute},
 	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-	Timeout:       budget.Patience,
 }
 
-// Node asks a Bee node for prices and depths. Concurrent callers share look-ups.
-type Node struct {
+// node asks a Bee node for prices and depths. Concurrent callers share look-ups.
+type node struct {
 	base    *url.URL
-	flights singleflight.Group
-	price   atomic.Pointer[answer]
+	lookups singleflight.Group
+	// last is the latest rate, or nil if the latest look-up of it failed.
+	last atomic.Pointer[rate]
 }
 
-// answer is what one look-up found, and when it began.
-type answer struct {
-	asked  time.Time
-	price  *big.Int
-	depths map[string]int
+// rate is what storage costs.
+type rate struct {
+	// price is in PLUR per chunk and block.
+	price *big.Int
+	// minBlocks is the life that a new batch must exceed.
+	minBlocks int64
+	// heard is when Bee told it, and slow says that this took longer than a request waits.
+	heard time.Time
+	slow  bool
 }
 
-// NewNode returns the node at address: a host and port, or an http or https URL.
-func NewNode(address string) (*Node, error) {
+// parseAddress reads a host and port, or an http or https URL.
+func parseAddress(address string) (*url.URL, error) {
 	if !strings.Contains(address, "://") {
 		address = "http://" + address
 	}
@@ -60,29 +66,51 @@ func NewNode(address string) (*Node, error) {
 	if err != nil || base.Scheme != "http" && base.Scheme != "https" || base.Host == "" || base.RawQuery != "" {
 		return nil, errors.New("the address of Bee must be a host and port, such as 127.0.0.1:1633, or an http or https URL")
 	}
-	return &Node{base: base}, nil
+	return base, nil
 }
 
-// Price returns the price of storage, in PLUR per chunk and block.
-func (n *Node) Price(ctx context.Context) (*big.Int, error) {
-	since := time.Now().Add(-priceAge)
-	if last := n.price.Load(); last != nil && last.asked.After(since) {
-		return last.price, nil
+// rate returns the price of storage. It waits for Bee until the deadline, and longer
+// only for a node that is known to be slow.
+func (n *node) rate(ctx context.Context, deadline time.Time) (*rate, error) {
+	last := n.last.Load()
+	recent := last != nil && time.Since(last.heard) < recentPrice
+	switch {
+	case recent && time.Since(last.heard) < freshPrice:
+		return last, nil
+	case recent:
+		deadline = time.Now().Add(budget.Patience / 3)
+	case last != nil && last.slow:
+		deadline = time.Now().Add(lookupTimeout)
 	}
-	a, err := n.ask(ctx, "chainstate", since, func(body *json.Decoder, a *answer) error {
-		var state struct{ CurrentPrice json.Number }
-		if err := body.Decode(&state); err != nil {
-			return err
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	r, err := n.askRate(ctx, time.Time{})
+	if err != nil && recent && ctx.Err() != nil {
+		return last, nil
+	}
+	return r, err
+}
+
+func (n *node) askRate(ctx context.Context, since time.Time) (*rate, error) {
+	return lookUp(ctx, n, "chainstate", since, func(ctx context.Context) (r *rate, err error) {
+		defer func() { n.last.Store(r) }()
+		var state struct {
+			CurrentPrice          json.Number
+			MinimumValidityBlocks uint32
+		}
+		began := time.Now()
+		if err := n.get(ctx, "chainstate", &state); err != nil {
+			return nil, err
 		}
 		price, ok := decimal(state.CurrentPrice.String())
 		if !ok || price.Sign() <= 0 {
-			return errors.New("there is no price; the node may be syncing")
+			return nil, errors.New("the Bee node has no price; it may be syncing")
 		}
-		a.price = price
-		n.price.Store(a)
-		return nil
+		return &rate{
+			price: price, minBlocks: cmp.Or(int64(state.MinimumValidityBlocks), minHours*blocksPerHour),
+			heard: time.Now(), slow: time.Since(began) > budget.Patience/2,
+		}, nil
 	})
-	return a.price, err
 }
 
 type batchInfo struct {
@@ -90,69 +118,90 @@ type batchInfo struct {
 	Depth   uint8
 }
 
-// Depth returns the depth of a batch, from a look-up that began after the call,
+// depth returns the depth of a batch, from a look-up that began after the call,
 // because a dilution may have raised it at any moment before.
-func (n *Node) Depth(ctx context.Context, id string) (int, error) {
+func (n *node) depth(ctx context.Context, id string) (int, error) {
 	since := time.Now()
-	a, err := n.ask(ctx, "batches/"+id, since, func(body *json.Decoder, a *answer) error {
-		var batch batchInfo
-		err := body.Decode(&batch)
-		a.depths = map[string]int{id: int(batch.Depth)}
-		return err
+	batch, err := lookUp(ctx, n, id, since, func(ctx context.Context) (batch batchInfo, err error) {
+		err = n.get(ctx, "batches/"+id, &batch)
+		return batch, err
 	})
 	if errors.Is(err, errNotFound) { // older nodes have only the list
-		a, err = n.ask(ctx, "batches", since, func(body *json.Decoder, a *answer) error {
-			var list struct{ Batches []batchInfo }
-			err := body.Decode(&list)
-			a.depths = make(map[string]int, len(list.Batches))
-			for _, batch := range list.Batches {
-				a.depths[strings.ToLower(batch.BatchID)] = int(batch.Depth)
-			}
-			return err
-		})
+		batch, err = n.findListed(ctx, id, since)
 	}
-	depth, known := a.depths[id]
-	switch {
-	case err != nil && !errors.Is(err, errNotFound):
-		return 0, err
-	case !known:
-		return 0, ErrUnknownBatch
-	case depth == 0:
-		return 0, errors.New("asking Bee for a batch: its answer has no depth")
+	if err == nil && batch.Depth == 0 {
+		err = errors.New("asking Bee for a batch: its answer has no depth")
 	}
-	return depth, nil
+	return int(batch.Depth), err
 }
 
-// ask returns the answer of a look-up that began no earlier than since.
-func (n *Node) ask(ctx context.Context, path string, since time.Time, read func(*json.Decoder, *answer) error) (*answer, error) {
+func (n *node) findListed(ctx context.Context, id string, since time.Time) (batchInfo, error) {
+	list, err := lookUp(ctx, n, "batches", since, func(ctx context.Context) (list struct{ Batches []batchInfo }, err error) {
+		err = n.get(ctx, "batches", &list)
+		return list, err
+	})
+	if err != nil && !errors.Is(err, errNotFound) {
+		return batchInfo{}, err
+	}
+	for _, batch := range list.Batches {
+		if strings.EqualFold(batch.BatchID, id) {
+			return batch, nil
+		}
+	}
+	return batchInfo{}, errBatchNotFound
+}
+
+// lookUp returns the result of a call of ask that began no earlier than since.
+// Callers with the same key share one.
+func lookUp[T any](ctx context.Context, n *node, key string, since time.Time, ask func(context.Context) (T, error)) (none T, _ error) {
+	type answer struct {
+		began time.Time
+		value T
+	}
 	for {
-		flight := n.flights.DoChan(path, func() (any, error) {
-			a := &answer{asked: time.Now()}
-			return a, n.get(path, func(body *json.Decoder) error { return read(body, a) })
-		})
 		select {
-		case result := <-flight:
-			if a := result.Val.(*answer); a.asked.Before(since) {
-				continue
-			} else if result.Err == nil {
-				return a, nil
+		case result := <-n.lookups.DoChan(key, func() (any, error) {
+			ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
+			defer cancel()
+			began := time.Now()
+			value, err := ask(ctx)
+			return answer{began, value}, err
+		}):
+			if a := result.Val.(answer); !a.began.Before(since) {
+				return a.value, result.Err
 			}
-			return new(answer), fmt.Errorf("asking Bee for /%s: %w", path, result.Err)
 		case <-ctx.Done():
-			return new(answer), fmt.Errorf("asking Bee for /%s: %w", path, ctx.Err())
+			return none, fmt.Errorf("waiting for Bee: %w", ctx.Err())
 		}
 	}
 }
 
-func (n *Node) get(path string, read func(*json.Decoder) error) error {
-	response, err := client.Get(n.base.JoinPath(path).String())
+// get decodes Bee's answer at a path. Its errors hold no batch id and no credentials.
+func (n *node) get(ctx context.Context, path string, into any) error {
+	err := n.decode(ctx, path, into)
+	if withURL, ok := errors.AsType[*url.Error](err); ok {
+		err = withURL.Err
+	}
+	if err != nil {
+		what, _, _ := strings.Cut(path, "/")
+		return fmt.Errorf("asking Bee for /%s: %w", what, err)
+	}
+	return nil
+}
+
+func (n *node) decode(ctx context.Context, path string, into any) error {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, n.base.JoinPath(path).String(), nil)
+	if err != nil {
+		return err
+	}
+	response, err := client.Do(request)
 	if err != nil {
 		return err
 	}
 	defer response.Body.Close()
 	switch response.StatusCode {
 	case http.StatusOK:
-		return read(json.NewDecoder(io.LimitReader(response.Body, maxAnswer)))
+		return json.NewDecoder(io.LimitReader(response.Body, maxAnswer)).Decode(into)
 	case http.StatusNotFound:
 		return errNotFound
 	}

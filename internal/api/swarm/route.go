@@ -1,5 +1,3 @@
-// Package swarm knows what the three Swarm APIs spend: swarm_connect's pool,
-// its stamp API, and the Bee node behind both.
 package swarm
 
 import (
@@ -8,43 +6,40 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+
+	"github.com/caddy-budget/caddy-budget/internal/api"
 )
 
-// API is a kind of upstream.
-type API string
+// operation is what a request does.
+type operation uint8
 
-// The APIs.
+// The operations. Those from opAcquire on spend.
 const (
-	Pool   API = "swarm_pool"
-	Stamps API = "swarm_stamps"
-	Bee    API = "bee"
+	opFree operation = iota
+	opPoolStatus
+	opPoolStock
+	opPoolCheck
+	opListStamps
+	opMoveFunds // in a way that no limit covers
+	opAcquire
+	opBuy
+	opForOwner
+	opExtend
+	opBeeBuy
+	opBeeTopUp
+	opBeeDilute
+	operations
 )
 
-// Buys reports whether each spending request is a purchase, with a price in BZZ.
-func (api API) Buys() bool { return api == Stamps || api == Bee }
+// operationNames holds what the journal calls each operation that spends.
+var operationNames = [operations]string{
+	opAcquire: "acquire", opBuy: "buy", opForOwner: "for-owner", opExtend: "extend",
+	opBeeBuy: "buy", opBeeTopUp: "topup", opBeeDilute: "dilute",
+}
 
-// Op is what a request does.
-type Op uint8
-
-// The operations. Those from Acquire on spend.
-const (
-	Free Op = iota
-	PoolStatus
-	Forbidden // moves funds in a way that no limit covers
-	Acquire
-	Buy
-	Extend
-	BeeBuy
-	BeeTopUp
-	BeeDilute
-)
-
-// Spends reports whether the operation is charged.
-func (op Op) Spends() bool { return op >= Acquire }
-
-// Route is an operation and the parts of the path that it takes.
-type Route struct {
-	Op   Op
+// route is an operation and the parts of the path that it takes.
+type route struct {
+	op   operation
 	args [2]string
 }
 
@@ -52,50 +47,64 @@ type Route struct {
 type pattern struct {
 	method string
 	ending []string
-	op     Op
+	op     operation
 }
 
-func on(method, ending string, op Op) pattern {
+func on(method, ending string, op operation) pattern {
 	return pattern{method, strings.Split(ending, "/"), op}
 }
 
-var patterns = map[API][]pattern{
-	Pool: {
-		on(http.MethodPost, "pool/acquire", Acquire),
-		on(http.MethodGet, "pool/status", PoolStatus),
-	},
-	Stamps: {
-		on(http.MethodPost, "stamps", Buy),
-		on(http.MethodPost, "stamps/for-owner", Buy),
-		on(http.MethodPatch, "stamps/*/extend", Extend),
-	},
-	Bee: {
-		on(http.MethodPost, "stamps/*/*", BeeBuy),
-		on(http.MethodPatch, "stamps/topup/*/*", BeeTopUp),
-		on(http.MethodPatch, "stamps/dilute/*/*", BeeDilute),
-		on(http.MethodPost, "stake/*", Forbidden),
-		on(http.MethodDelete, "stake", Forbidden),
-		on(http.MethodDelete, "stake/withdrawable", Forbidden),
-		on(http.MethodPost, "chequebook/deposit", Forbidden),
-		on(http.MethodPost, "chequebook/withdraw", Forbidden),
-		on(http.MethodPost, "chequebook/cashout/*", Forbidden),
-		on(http.MethodPost, "wallet/withdraw/*", Forbidden),
-		on(http.MethodPost, "transactions/*", Forbidden),
-		on(http.MethodDelete, "transactions/*", Forbidden),
-	},
+// router recognises the routes of one API. The first pattern that matches wins.
+type router []pattern
+
+var (
+	poolRoutes = router{
+		on(http.MethodPost, "pool/acquire", opAcquire),
+		on(http.MethodPost, "pool/check", opPoolCheck),
+		on(http.MethodGet, "pool/status", opPoolStatus),
+		on(http.MethodGet, "pool/available", opPoolStock),
+		on(http.MethodGet, "stamps", opListStamps),
+	}
+	stampRoutes = router{
+		on(http.MethodPost, "stamps", opBuy),
+		on(http.MethodPost, "stamps/for-owner", opForOwner),
+		on(http.MethodPatch, "stamps/*/extend", opExtend),
+	}
+	beeRoutes = router{
+		on(http.MethodPost, "pss/send/*/*", opFree), // its topic is any word, also one of those below
+		on(http.MethodPost, "stamps/*/*", opBeeBuy),
+		on(http.MethodPatch, "stamps/topup/*/*", opBeeTopUp),
+		on(http.MethodPatch, "stamps/dilute/*/*", opBeeDilute),
+		on(http.MethodPost, "stake/*", opMoveFunds),
+		on(http.MethodDelete, "stake", opMoveFunds),
+		on(http.MethodDelete, "stake/withdrawable", opMoveFunds),
+		on(http.MethodPost, "chequebook/deposit", opMoveFunds),
+		on(http.MethodPost, "chequebook/withdraw", opMoveFunds),
+		on(http.MethodPost, "chequebook/cashout/*", opMoveFunds),
+		on(http.MethodPost, "wallet/withdraw/*", opMoveFunds),
+		on(http.MethodPost, "transactions/*", opMoveFunds),
+		on(http.MethodDelete, "transactions/*", opMoveFunds),
+	}
+)
+
+// Route implements api.API.
+func (r router) Route(method, decodedPath string) api.Effect {
+	switch op := r.find(method, decodedPath).op; {
+	case op == opFree:
+		return api.Free
+	case op == opMoveFunds:
+		return api.Closed
+	case op < opAcquire:
+		return api.Edited
+	}
+	return api.Spends
 }
 
-// Router recognises the routes of one API.
-type Router []pattern
-
-// Router returns the API's router.
-func (api API) Router() Router { return patterns[api] }
-
-// Route recognises a request by its method and its percent-decoded path.
+// find recognises a request by its method and its percent-decoded path.
 //
 // It takes more spellings than the upstreams do, since a rewrite or a later
 // version may accept them. That is safe: what the upstream turns down is given back.
-func (r Router) Route(method, decodedPath string) Route {
+func (r router) find(method, decodedPath string) route {
 	var cleaned string
 	for _, p := range r {
 		if !strings.EqualFold(method, p.method) {
@@ -104,11 +113,11 @@ func (r Router) Route(method, decodedPath string) Route {
 		if cleaned == "" {
 			cleaned = clean(decodedPath)
 		}
-		if route, ok := p.match(cleaned); ok {
-			return route
+		if found, ok := p.match(cleaned); ok {
+			return found
 		}
 	}
-	return Route{}
+	return route{}
 }
 
 func clean(p string) string {
@@ -119,22 +128,19 @@ func clean(p string) string {
 	return path.Clean(strings.TrimRightFunc(p, unicode.IsSpace))
 }
 
-func (p pattern) match(rest string) (route Route, ok bool) {
-	arg := len(route.args)
+func (p pattern) match(rest string) (found route, ok bool) {
+	arg := len(found.args)
 	for _, want := range slices.Backward(p.ending) {
 		slash := strings.LastIndexByte(rest, '/')
 		segment := rest[slash+1:]
 		rest = rest[:max(slash, 0)]
 		if want == "*" && segment != "" {
 			arg--
-			route.args[arg] = segment
+			found.args[arg] = segment
 		} else if !strings.EqualFold(segment, want) {
-			return Route{}, false
+			return route{}, false
 		}
 	}
-	route.Op = p.op
-	return route, true
+	found.op = p.op
+	return found, true
 }
-
-// GasHeaders are the request headers with which a caller of Bee could name any fee.
-var GasHeaders = [...]string{"Gas-Price", "Gas-Limit"}

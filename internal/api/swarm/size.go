@@ -2,11 +2,11 @@ package swarm
 
 import "slices"
 
-// Oversize is the size of every batch that is deeper than a large one.
-const Oversize = "oversize"
+// oversize is the size of every batch that is deeper than a large one.
+const oversize = "oversize"
 
-// Sizes holds the sizes of a batch, from the smallest.
-var Sizes = []string{"small", "medium", "large", Oversize}
+// sizes holds the sizes of a batch, from the smallest.
+var sizes = []string{"small", "medium", "large", oversize}
 
 // depths holds the depth of each size but the last. Each step doubles the cost.
 var depths = []int{17, 20, 22}
@@ -16,10 +16,10 @@ const (
 	maxDepth = 255
 )
 
-// SizeOf returns the size of a batch of the given depth.
-func SizeOf(depth int) string {
+// sizeOf returns the size of a batch of the given depth.
+func sizeOf(depth int) string {
 	i, _ := slices.BinarySearch(depths, depth)
-	return Sizes[i]
+	return sizes[i]
 }
 
 // nominal returns the depth at which a batch is valued: that of its size.

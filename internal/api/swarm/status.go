@@ -8,17 +8,18 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/strictjson"
 )
 
-// StatusAdditions is what the gateway has to say in the pool's status.
-type StatusAdditions struct {
-	// Budget is JSON for the member "budget", or empty for none.
-	Budget []byte
-	Errors []string
-	// BlankIDs hides the ids of the stamps in stock, since an id is all one needs to use one.
-	BlankIDs bool
+// statusAdditions is what the gateway has to say in the pool's status.
+type statusAdditions struct {
+	// budget is JSON for the member "budget", or empty for none.
+	budget []byte
+	errors []string
+	// blankIDs hides the ids of the stamps in stock.
+	blankIDs bool
 }
 
-// Merge returns the pool's status with the additions, and all else as it was.
-func (add StatusAdditions) Merge(status []byte) ([]byte, error) {
+// merge returns the pool's status with the additions. Its errors quote the URLs of
+// failed calls, so they lose their batch ids. All else stays as it was.
+func (add statusAdditions) merge(status []byte) ([]byte, error) {
 	var out bytes.Buffer
 	w := statusWriter{Encoder: jsontext.NewEncoder(&out, jsontext.PreserveRawStrings(true))}
 	w.token(jsontext.BeginObject)
@@ -29,27 +30,27 @@ func (add StatusAdditions) Merge(status []byte) ([]byte, error) {
 			errorList = value
 		case name == "errors":
 			errorList = append(append([]byte("["), value...), ']')
-		case name == "available_stamps" && add.BlankIDs:
+		case name == "available_stamps" && add.blankIDs:
 			w.token(jsontext.String(name))
 			w.blanked(value)
-		case name != "budget" || add.Budget == nil:
+		case name != "budget" || add.budget == nil:
 			w.token(jsontext.String(name))
 			w.value(value)
 		}
 	}); err != nil {
 		return nil, err
 	}
-	if errorList != nil || len(add.Errors) > 0 {
+	if errorList != nil || len(add.errors) > 0 {
 		w.token(jsontext.String("errors"), jsontext.BeginArray)
-		errorList.Each(func(_ []byte, value strictjson.Value) { w.value(value) })
-		for _, sentence := range add.Errors {
+		errorList.Each(func(_ []byte, value strictjson.Value) { w.value(withoutIDs(value)) })
+		for _, sentence := range add.errors {
 			w.token(jsontext.String(sentence))
 		}
 		w.token(jsontext.EndArray)
 	}
-	if add.Budget != nil {
+	if add.budget != nil {
 		w.token(jsontext.String("budget"))
-		w.value(add.Budget)
+		w.value(add.budget)
 	}
 	w.token(jsontext.EndObject)
 	return out.Bytes(), w.err

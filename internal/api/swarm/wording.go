@@ -1,29 +1,45 @@
 package swarm
 
-import "github.com/caddy-budget/caddy-budget/internal/refusal"
+import (
+	"net/http"
+
+	"github.com/caddy-budget/caddy-budget/internal/refusal"
+)
 
 // The codes that only the Swarm APIs have.
 const (
-	AllowanceExhausted refusal.Code = "DAILY_STAMP_ALLOWANCE_EXHAUSTED"
-	CeilingReached     refusal.Code = "HOURLY_PURCHASE_CEILING_REACHED"
-	BatchNotFound      refusal.Code = "BATCH_NOT_FOUND"
+	codeAllowance     refusal.Code = "DAILY_STAMP_ALLOWANCE_EXHAUSTED"
+	codeCeiling       refusal.Code = "HOURLY_PURCHASE_CEILING_REACHED"
+	codeBatchNotFound refusal.Code = "BATCH_NOT_FOUND"
+	codeBeeRefused    refusal.Code = "BEE_REFUSED"
 )
 
-// StampPurchase is the alternative to a pooled stamp.
-var StampPurchase = refusal.Alternative{Endpoint: "POST /api/v1/stamps/", Note: "Usable after about a minute."}
-
-// Wording returns the API's words for refusals.
-func (api API) Wording() refusal.Wording {
-	w := refusal.Wording{Request: "purchase", Allowance: "stamp", AllowanceCode: AllowanceExhausted, CeilingCode: CeilingReached}
-	if api == Pool {
-		w.Request, w.Offer = "stamp", offerPurchase
+var (
+	errNoPrice = &refusal.Refusal{
+		Status: http.StatusServiceUnavailable, Code: refusal.Unavailable,
+		Message: "This gateway cannot get a price from its Bee node just now, so it spends nothing. Nothing was charged; try again in a minute.",
 	}
-	return w
+	errBatchNotFound = &refusal.Refusal{
+		Status: http.StatusNotFound, Code: codeBatchNotFound,
+		Message: "The Bee node does not know this batch. Check its id; a new batch takes about a minute to appear.",
+	}
+)
+
+func forbidden(message string) *refusal.Refusal {
+	return &refusal.Refusal{Status: http.StatusForbidden, Code: refusal.RouteForbidden, Message: message}
 }
+
+var (
+	purchaseWording = refusal.Wording{Request: "purchase", Allowance: "stamp", AllowanceCode: codeAllowance, CeilingCode: codeCeiling}
+	poolWording     = refusal.Wording{Request: "stamp", Allowance: "stamp", AllowanceCode: codeAllowance, CeilingCode: codeCeiling, Offer: offerPurchase}
+)
+
+// stampPurchase is the alternative to a pooled stamp.
+var stampPurchase = refusal.Alternative{Endpoint: "POST /api/v1/stamps/", Note: "Usable after about a minute."}
 
 func offerPurchase(a *refusal.Alternative) string {
 	text := "To go on now, buy one" + refusal.Phrase(" with ", a.Payment) + refusal.Phrase(" at ", a.Endpoint)
-	if a.Note == StampPurchase.Note {
+	if a.Note == stampPurchase.Note {
 		return text + "; it takes about a minute to become usable."
 	}
 	return text + "." + refusal.Phrase(" ", a.Note)
@@ -46,8 +62,8 @@ func envelop[C refusal.Code | int](code C, r *refusal.Refusal) refusal.Answer {
 	return refusal.Answer{ContentType: "application/json", Body: refusal.JSON(body)}
 }
 
-// PoolEnvelope is what swarm_connect's clients read.
-func PoolEnvelope(r *refusal.Refusal) refusal.Answer { return envelop(r.Code, r) }
+// poolEnvelope is what swarm_connect's clients read.
+func poolEnvelope(r *refusal.Refusal) refusal.Answer { return envelop(r.Code, r) }
 
-// BeeEnvelope is what Bee's clients read.
-func BeeEnvelope(r *refusal.Refusal) refusal.Answer { return envelop(r.Status, r) }
+// beeEnvelope is what Bee's clients read.
+func beeEnvelope(r *refusal.Refusal) refusal.Answer { return envelop(r.Status, r) }

@@ -11,52 +11,57 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/strictjson"
 )
 
-// Order is a spending request, read as its upstream will read it.
-type Order struct {
-	op Op
+// order is what a spending request asks for, read as its upstream will read it.
+type order struct {
+	op operation
 	// depth is the batch's. It is 0 until Bee has been asked about batch.
 	depth int
 	batch string
 	// The life that is bought is given as one of amount, in PLUR per chunk, and hours.
 	amount, hours *big.Int
-	// price is in PLUR per chunk and block. It is nil until Bee has been asked.
-	price *big.Int
+	// rate is nil until Bee has been asked.
+	rate *rate
 }
 
-// NeedsBody reports whether the order is in the request's body.
-func (r Route) NeedsBody() bool { return r.Op == Acquire || r.Op == Buy || r.Op == Extend }
-
-// Read reads the order of a spending route. An error is a clause that names the
-// cause to the caller.
-func (r Route) Read(body []byte) (o Order, err error) {
-	o.op = r.Op
-	switch r.Op {
-	case BeeBuy:
+// read reads the order of a spending route. An error is a refusal, or a clause
+// that names the cause to the caller.
+func (r route) read(request api.Request) (o order, err error) {
+	o.op = r.op
+	switch r.op {
+	case opBeeBuy:
 		if o.amount, err = pathAmount(r.args[0]); err == nil {
 			o.depth, err = pathDepth(r.args[1])
 		}
-	case BeeTopUp:
+	case opBeeTopUp:
 		if o.amount, err = pathAmount(r.args[1]); err == nil {
 			o.batch, err = batchID(r.args[0])
 		}
-	case BeeDilute:
+	case opBeeDilute:
+		o.batch, _ = batchID(r.args[0]) // only for the journal: Bee rejects a bad one
 		o.depth, err = pathDepth(r.args[1])
-	case Extend:
-		if err = o.readBody(body); err == nil {
+	default:
+		var body []byte
+		if body, err = request.Body.Bytes(); err == nil {
+			err = o.readBody(body)
+		}
+		if err == nil && r.op == opExtend {
 			o.batch, err = batchID(r.args[1])
 		}
-	default:
-		err = o.readBody(body)
 	}
 	return o, err
 }
 
-const defaultHours = 25
+// The life that swarm_connect buys if the body names none.
+const (
+	defaultHours  = 25
+	forOwnerHours = 24
+)
 
-func (o *Order) readBody(body []byte) error {
+func (o *order) readBody(body []byte) error {
 	var size, depth, hours, amount strictjson.Value
 	if err := strictjson.ParseObject(body, func(name []byte, value strictjson.Value) {
 		switch string(name) {
@@ -72,8 +77,8 @@ func (o *Order) readBody(body []byte) error {
 	}); err != nil {
 		return err
 	}
-	if o.op != Extend {
-		if err := o.readDepth(size, depth); err != nil || o.op == Acquire {
+	if o.op != opExtend {
+		if err := o.readDepth(size, depth); err != nil || o.op == opAcquire {
 			return err
 		}
 	}
@@ -81,27 +86,31 @@ func (o *Order) readBody(body []byte) error {
 	switch {
 	case !hours.Null() && !amount.Null():
 		return errors.New(`the body has both "duration_hours" and "amount"; give one of them`)
+	case !amount.Null() && o.op == opForOwner:
+		return errors.New(`a purchase for another owner takes no "amount"; give "duration_hours"`)
 	case !amount.Null():
 		o.amount, err = positive("amount", amount)
 	case !hours.Null():
 		o.hours, err = positive("duration_hours", hours)
+	case o.op == opForOwner:
+		o.hours = big.NewInt(forOwnerHours)
 	default:
 		o.hours = big.NewInt(defaultHours)
 	}
 	return err
 }
 
-func (o *Order) readDepth(size, depth strictjson.Value) error {
+func (o *order) readDepth(size, depth strictjson.Value) error {
 	o.depth = minDepth
 	if !size.Null() {
-		i := slices.Index(Sizes[:len(depths)], size.Text())
+		i := slices.Index(sizes[:len(depths)], size.Text())
 		if i < 0 {
 			return fmt.Errorf(`"size" is %.40s, but must be "small", "medium" or "large"`, []byte(size))
 		}
 		o.depth = depths[i]
 	}
 	// Given both, the pool goes by the depth, and a purchase by the size.
-	if depth.Null() || o.op == Buy && !size.Null() {
+	if depth.Null() || o.op != opAcquire && !size.Null() {
 		return nil
 	}
 	n, err := integer("depth", depth)
@@ -110,7 +119,7 @@ func (o *Order) readDepth(size, depth strictjson.Value) error {
 	}
 	tooLow, tooHigh := n.Cmp(big.NewInt(minDepth)) < 0, n.Cmp(big.NewInt(maxDepth)) > 0
 	switch {
-	case o.op == Buy && (tooLow || tooHigh):
+	case o.op != opAcquire && (tooLow || tooHigh):
 		return fmt.Errorf(`"depth" is %.40s, but Bee sells only depths from %d to %d`, []byte(depth), minDepth, maxDepth)
 	case tooLow:
 		o.depth = minDepth
@@ -188,37 +197,4 @@ func batchID(text string) (string, error) {
 		return "", fmt.Errorf("the batch id in the path is %.70q, but must be 64 hexadecimal digits", text)
 	}
 	return hex.EncodeToString(id), nil
-}
-
-// Size returns the order's size, which is empty while its depth is not known.
-func (o *Order) Size() string {
-	if o.depth == 0 {
-		return ""
-	}
-	return SizeOf(o.depth)
-}
-
-// Upgrade reads the pool's answer to the order. If the batch is of a larger size
-// than was asked for, it returns that size, and how many of the smaller it is worth.
-func (o *Order) Upgrade(answer []byte) (size string, worth int64, err error) {
-	var value strictjson.Value
-	if err := strictjson.ParseObject(answer, func(name []byte, v strictjson.Value) {
-		if string(name) == "depth" {
-			value = v
-		}
-	}); err != nil {
-		return "", 0, err
-	}
-	depth, err := strconv.Atoi(value.Text())
-	if err != nil {
-		served := Order{op: Acquire}
-		if value.Null() || served.readDepth(nil, value) != nil {
-			return "", 0, errors.New(`the body has no whole number in "depth"`)
-		}
-		depth = served.depth
-	}
-	if depth < o.depth || SizeOf(depth) == o.Size() {
-		return "", 0, nil
-	}
-	return SizeOf(depth), 1 << min(nominal(depth)-nominal(o.depth), 62), nil
 }
