@@ -1,5 +1,5 @@
 # The gateway, and a network on each side of it. Add your own services:
-#   pool: on the network "pool" only, with SWARM_BEE_API_URL=http://gateway:1634
+#   pool: on the network "pool" only, with SWARM_BEE_API_URL=http://gateway:8082
 #   bee:  on the network "bee" only
 # Publish neither the pool's port nor Bee's API: Docker's published ports go
 # around the host's firewall, and so around every limit.
@@ -15,8 +15,8 @@ services:
       GATEWAY_SITE: ${GATEWAY_SITE:?the public name, such as gateway.example.com}
       POOL_ADDRESS: pool:8000
       BEE_ADDRESS: bee:1633
-      WALLET_SITE: ":1634"
-    ports: # not 1634, the wallet door, and not 2019, the admin endpoint
+      WALLET_SITE: ":8082"
+    ports: # not 8082, the wallet door, and not 2019, the admin endpoint
       - 80:80
       - 443:443
       - 443:443/udp

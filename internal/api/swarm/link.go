@@ -1,6 +1,7 @@
 package swarm
 
 import (
+	"cmp"
 	"context"
 	"math/big"
 	"slices"
@@ -168,12 +169,9 @@ func (l *link) resolve(e *expected, status int, outcome budget.Outcome, batch st
 	case budget.Kept:
 		a = e.bought(batch)
 	case budget.Refunded: // later pools pass the status of a refusal on
-		a = e.refused(func(why *refusal.Refusal) bool { return why != nil && why.Status == status })
+		a = e.first(func(a *attempt) bool { return a.why != nil && a.why.Status == status })
 	default:
-		// A pool that has not answered may still be on its way to the wallet door.
-		if a = e.leftOver(); a == nil && status != 0 {
-			a = e.refused(func(*refusal.Refusal) bool { return true })
-		}
+		a = e.failed(status != 0)
 	}
 	e.attempts = nil
 	if a == nil {
@@ -204,27 +202,46 @@ func (e *expected) bought(batch string) (best *attempt) {
 	return best
 }
 
+// failed returns the attempt that best explains a failure. A refusal explains none
+// until the pool has answered, because it may still be on its way to the wallet door.
+func (e *expected) failed(answered bool) *attempt {
+	return cmp.Or(
+		e.first(func(a *attempt) bool { return a.outcome == budget.Uncertain && a.orderedBy == e }),
+		e.leftOver(),
+		e.first(func(a *attempt) bool { return a.outcome == budget.Refunded && answered }),
+		e.first(func(a *attempt) bool { return a.outcome == budget.Uncertain }),
+	)
+}
+
 // leftOver returns an attempt that fits e and was let through, and that no other
-// open order can answer for.
+// open order can answer for. Successes are handed out first, as they are least likely e's.
 func (e *expected) leftOver() *attempt {
 	answering := map[*expected]bool{}
-	for _, a := range e.attempts {
-		if a.taken || a.outcome == budget.Refunded || !slices.Contains(a.fits, e) {
-			continue
+	for _, outcome := range [...]budget.Outcome{budget.Kept, budget.Pending, budget.Uncertain} {
+		left := e.first(func(a *attempt) bool {
+			if a.outcome != outcome {
+				return false
+			}
+			// The newest order is used up first, as it can answer for the fewest.
+			for _, other := range slices.Backward(a.fits) {
+				if !other.ended && !answering[other] {
+					answering[other] = true
+					return false
+				}
+			}
+			return true
+		})
+		if left != nil {
+			return left
 		}
-		i := slices.IndexFunc(a.fits, func(other *expected) bool { return !other.ended && !answering[other] })
-		if i < 0 {
-			return a
-		}
-		answering[a.fits[i]] = true
 	}
 	return nil
 }
 
-// refused returns an attempt that fits e and spent nothing, for a reason that is wanted.
-func (e *expected) refused(wanted func(*refusal.Refusal) bool) *attempt {
+// first returns the first wanted attempt that fits e and is not taken.
+func (e *expected) first(wanted func(*attempt) bool) *attempt {
 	for _, a := range e.attempts {
-		if !a.taken && a.outcome == budget.Refunded && slices.Contains(a.fits, e) && wanted(a.why) {
+		if !a.taken && slices.Contains(a.fits, e) && wanted(a) {
 			return a
 		}
 	}
