@@ -134,11 +134,11 @@ func TestAllowancesTakesThePoolsOwnSetting(t *testing.T) {
 	t.Parallel()
 	pool := harness.NewPool(t)
 	config := guardedPool(pool, "allowances {$POOL_DAILY_ALLOWANCES}\nallowance unlisted 1")
-	c := harness.Start(t, config, "POOL_DAILY_ALLOWANCES=https://app.example=2, http://localhost:3000=1 ,https://other.example=-1,")
+	c := harness.Start(t, config, "POOL_DAILY_ALLOWANCES=https://app.example/my/page=2, http://localhost:5173=9,http://localhost:3000=2 ,https://other.example=-1,")
 	c.Acquire("https://app.example:8443", "small").Want(t, 200)
 	wantRoom(t, 1, acquiring(c, appOrigin, "small")).Want(t, 429, "detail.bucket", appOrigin)
-	wantRoom(t, 1, acquiring(c, "http://localhost:3000", "small"))
-	wantRoom(t, 1, acquiring(c, "http://localhost:3001", "small")).Want(t, 429, "detail.bucket", "(unlisted)")
+	c.Acquire("http://localhost:3000", "small").Want(t, 200)
+	wantRoom(t, 1, acquiring(c, "http://localhost:3001", "small")).Want(t, 429, "detail.bucket", "http://localhost")
 	if got := leftOf(t, c, "allowance/small", "Origin: "+otherOrigin).Allowance; got != "-1" {
 		t.Errorf("an allowance of -1 is shown as %s", got)
 	}

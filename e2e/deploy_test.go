@@ -102,6 +102,7 @@ func TestAlertsGrafanaAndDocsNameTheMetricsOfARealScrape(t *testing.T) {
 func TestTheSystemdUnitVerifies(t *testing.T) {
 	t.Parallel()
 	unit := strings.ReplaceAll(harness.ReadFile(t, "deploy/caddy-budget.service"), "/usr/local/bin/caddy", harness.Binary(t))
+	wantWords(t, unit, "\nConflicts=caddy.service\n") // both would listen on one port
 	path := harness.New(t).WriteFile("caddy-budget.service", unit)
 	if err := os.Chmod(path, 0o644); err != nil {
 		t.Fatal(err)

@@ -2,10 +2,14 @@ package e2e
 
 import (
 	"fmt"
+	"net/http"
 	"os/exec"
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/chromedp/cdproto/runtime"
+	"github.com/chromedp/chromedp"
 
 	"github.com/caddy-budget/caddy-budget/e2e/harness"
 )
@@ -37,17 +41,18 @@ func TestTheExampleRunsOnItsStandIns(t *testing.T) {
 	wantWords(t, g.Acquire("", "small").Want(t, 200, "depth", "17").Field("message"), "stand-in")
 	wantRoom(t, 2, acquiring(g.Caddy, "", "small")).Want(t, 429, "code", "DAILY_STAMP_ALLOWANCE_EXHAUSTED")
 	g.Acquire(appOrigin, "large").Want(t, 200, "depth", "22")
-	wantRoom(t, 5, acquiring(g.Caddy, appOrigin, "medium")).Want(t, 429, "detail.limit", "share")
+	wantRoom(t, 1, acquiring(g.Caddy, appOrigin, "medium")).Want(t, 429, "detail.limit", "share")
 	g.Get("/budget", fromApp).Want(t, 200, "bucket", appOrigin)
 
 	g.Post(harness.BuyPath, `{"duration_hours":87600}`).Want(t, 400, "code", "COST_EXCEEDS_LIMIT")
 	g.Send("PATCH", harness.ExtendPath(harness.BatchID), "{}").Want(t, 200)
-	wantRoom(t, 4, func() harness.Response { return g.Post(harness.BuyPath, "{}") })
+	wantRoom(t, 1, func() harness.Response { return g.Post(harness.BuyPath, "{}") }).Want(t, 429, "detail.limit", "pace")
+	g.Get(harness.BuyPath+"?wallet=0xab").Want(t, 200, "stamps", "[]")
 	harness.Send(t.Context(), "PATCH", g.wallet+"/stamps/topup/"+harness.BatchID+"/1000", "").Want(t, 202)
 	wantRoom(t, 9, func() harness.Response { return harness.Send(t.Context(), "POST", g.wallet+smallBuy, "") })
-	harness.Eventually(t, "the pool's status names the refusing budgets", func() bool {
+	harness.Eventually(t, "the pool's status names the refusing budget", func() bool {
 		errors := g.Get(harness.StatusPath).Want(t, 200, "available_stamps.17.0", "").Field("errors")
-		return strings.Contains(errors, "wallet") && strings.Contains(errors, "stamps")
+		return strings.Contains(errors, "wallet")
 	})
 
 	if got := harness.Scrape(t, g.operator+"/metrics").Sum("caddy_budget_requests_total", "budget=wallet", "outcome=admitted"); got != 10 {
@@ -56,6 +61,25 @@ func TestTheExampleRunsOnItsStandIns(t *testing.T) {
 	wantWords(t, harness.Send(t.Context(), "GET", g.operator, "").Want(t, 200).Body, "<html")
 	g.Get("/metrics").Want(t, 404)
 	wantNoWords(t, g.Output(), "not formatted")
+}
+
+func TestAPageOnAnotherOriginCanCallTheExample(t *testing.T) {
+	t.Parallel()
+	g := startExample(t, exampleFile(t))
+	page := harness.Serve(t, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "<html>") })
+	var answers []string
+	if err := chromedp.Run(harness.Browser(t), chromedp.Navigate("http://"+page), chromedp.Evaluate(fmt.Sprintf(`(async () => {
+		const answers = [];
+		for (const path of [%[2]q, %[2]q, %[2]q, %[2]q, %[3]q, %[4]q]) {
+			const r = await fetch(%[1]q + path, {method: "POST", headers: {"Content-Type": "application/json"}, body: "{}"});
+			answers.push(r.status + " " + (await r.json()).message);
+		}
+		return answers;
+	})()`, g.URL, harness.AcquirePath, harness.BuyPath, harness.CheckPath), &answers,
+		func(p *runtime.EvaluateParams) *runtime.EvaluateParams { return p.WithAwaitPromise(true) })); err != nil {
+		t.Fatal(err)
+	}
+	wantWords(t, strings.Join(answers, "\n"), "200 A made-up stamp", "429 Sites that are not listed", "201 A made-up purchase", "403 This route")
 }
 
 func TestTheExampleGuardsARealPoolAndBee(t *testing.T) {
@@ -91,7 +115,7 @@ func TestTheExampleListensOnUnprivilegedLoopbackPorts(t *testing.T) {
 	c := harness.New(t)
 	c.Configure(exampleFile(t))
 	listeners := regexp.MustCompile(`"listen":\[[^]]*]`).FindAllString(c.MustRun("adapt", "--config", c.ConfigPath), -1)
-	if got := strings.Join(listeners, ""); !regexp.MustCompile(`^("listen":\["127\.0\.0\.1:(1634|80\d\d)"]){5}$`).MatchString(got) {
+	if got := strings.Join(listeners, ""); !regexp.MustCompile(`^("listen":\["127\.0\.0\.1:80\d\d"]){5}$`).MatchString(got) {
 		t.Errorf("with no variable set, the example has %s", got)
 	}
 }
@@ -113,13 +137,13 @@ func TestTheExampleReadsTheSameAsEditorsSaveIt(t *testing.T) {
 	t.Parallel()
 	g := startExample(t, "\uFEFF"+strings.NewReplacer("\n", " \r\n", "\t", "    ").Replace(exampleFile(t)))
 	wantRoom(t, 3, acquiring(g.Caddy, "", "small"))
-	wantRoom(t, 2, acquiring(g.Caddy, appOrigin, "large"))
+	wantRoom(t, 1, acquiring(g.Caddy, appOrigin, "large"))
 }
 
 func TestEveryCaddyfileInTheDocsLoads(t *testing.T) {
 	t.Parallel()
 	c := harness.New(t, "SWARM_BEE_API_URL=http://127.0.0.1:1633", "GOLD_API_KEY=gold")
-	for _, page := range []string{"README.md", "docs/configuration.md", "docs/recipes.md"} {
+	for _, page := range []string{"README.md", "docs/configuration.md", "docs/recipes.md", "docs/swarm.md", "docs/swarm-moving.md"} {
 		for _, block := range harness.Blocks(t, page, "caddyfile") {
 			if err := c.Validate(strings.ReplaceAll(block.Text, "/var/lib/caddy", c.Dir)); err != nil {
 				t.Errorf("%s:%d: %v", page, block.Line, err)

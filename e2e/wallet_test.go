@@ -110,7 +110,7 @@ func TestTheWalletDoorBarsOtherWaysToMoveFunds(t *testing.T) {
 	if others := bee.Others(); len(others) > 0 {
 		t.Errorf("Bee got %q", others)
 	}
-	for _, route := range []string{"GET /stake", "GET /wallet", "GET /stamps", "GET /transactions/0xab", "GET /chequebook/cashout/ab", "POST /bzz", "POST /bytes"} {
+	for _, route := range []string{"GET /stake", "GET /wallet", "GET /stamps", "GET /transactions/0xab", "GET /chequebook/cashout/ab", "POST /bzz", "POST /pss/send/transactions/ab"} {
 		method, path, _ := strings.Cut(route, " ")
 		c.Send(method, path, "").Want(t, 200)
 	}
@@ -177,6 +177,61 @@ func TestWithoutAPriceSpendingIsClosed(t *testing.T) {
 			pool.Bee.OnLookup(nil)
 			harness.Eventually(t, "a purchase passes", func() bool { return c.Post(harness.BuyPath, "{}").Status == 201 })
 		})
+	}
+}
+
+func TestASlowBeeStillGivesAPrice(t *testing.T) {
+	t.Parallel()
+	c, pool := serveStamps(t, "limit daily 2 BZZ per day")
+	pool.Bee.OnLookup(func(http.ResponseWriter, *http.Request) { time.Sleep(3 * time.Second) })
+	harness.Eventually(t, "a purchase passes", func() bool { return c.Post(harness.BuyPath, "{}").Status == 201 })
+	for pool.Bee.Lookups() < 2 { // until the price is asked for again
+		c.Post(harness.BuyPath, `{"amount":1}`).Want(t, 400)
+		time.Sleep(100 * time.Millisecond)
+	}
+}
+
+func TestWithoutAWalletDoorAPurchaseIsChargedWhatALaterPoolPays(t *testing.T) {
+	t.Parallel()
+	c, pool := serveStamps(t, "limit daily 5 BZZ per day")
+	pool.Set(harness.PoolSetup{Later: true})
+	pool.Bee.SetMinimumHours(30)
+	c.Post(harness.BuyPath, `{"size":"large"}`).Want(t, 201)
+	c.Post(harness.BuyPath, `{"duration_hours":31}`).Want(t, 201)
+	c.Post(harness.BuyPath, `{"amount":900000001}`).Want(t, 201)
+	c.Send("PATCH", harness.ExtendPath(harness.BatchID), `{"duration_hours":24}`).Want(t, 200)
+	c.Post(harness.BuyPath, fmt.Sprintf(`{"amount":%d}`, 29*harness.BlocksPerHour*harness.BeePrice)).Want(t, 400)
+	c.Send("PATCH", harness.ExtendPath(harness.BatchID), `{"amount":1}`).Want(t, 400, "code", "REQUEST_UNREADABLE")
+	wantUse(t, c, "daily", bzzOf(pool.Spends()))
+	wantDelivered(t, pool, 4)
+}
+
+func TestAnswersOfThePoolThatSpentNothingAreGivenBack(t *testing.T) {
+	t.Parallel()
+	stamps, stampsPool := serveStamps(t, "")
+	stock, stockPool := servePool(t, "")
+	for path, door := range map[string]struct {
+		*harness.Caddy
+		pool *harness.Pool
+	}{harness.BuyPath: {stamps, stampsPool}, harness.AcquirePath: {stock, stockPool}} {
+		for _, code := range []string{"GATEWAY_DAILY_SPEND_CEILING", "PURCHASE_CAPACITY", "SIGNER_BUSY", "BEE_BUSY"} {
+			door.pool.Behave(harness.Behaviour{Status: 503, Code: code})
+			door.Post(path, "{}").Want(t, 503, "detail.code", code)
+		}
+		door.pool.Behave(harness.Behaviour{Header: http.Header{"Idempotent-Replayed": {"true"}}})
+		wantWords(t, door.Post(path, "{}").Body, "batch")
+		wantUse(t, door.Caddy, "ceiling", 0)
+		door.pool.Behave(harness.Behaviour{Status: 503, Code: "SOMETHING_NEW"})
+		door.Post(path, "{}").Want(t, 503)
+		wantUse(t, door.Caddy, "ceiling", 1)
+	}
+}
+
+func TestAWalletDoorCannotBeItsOwnBee(t *testing.T) {
+	t.Parallel()
+	for _, address := range []string{"127.0.0.1:{$PORT}", "http://localhost:{$PORT}/"} {
+		err := harness.New(t).Validate(guardedSite("wallet", "api bee "+address, "127.0.0.1:{$PORT}"))
+		wantWords(t, fmt.Sprint(err), "that of this wallet door", "Caddyfile:")
 	}
 }
 
