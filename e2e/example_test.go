@@ -8,7 +8,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/chromedp/cdproto/runtime"
 	"github.com/chromedp/chromedp"
 
 	"github.com/caddy-budget/caddy-budget/e2e/harness"
@@ -67,16 +66,19 @@ func TestAPageOnAnotherOriginCanCallTheExample(t *testing.T) {
 	t.Parallel()
 	g := startExample(t, exampleFile(t))
 	page := harness.Serve(t, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "<html>") })
-	var answers []string
-	if err := chromedp.Run(harness.Browser(t), chromedp.Navigate("http://"+page), chromedp.Evaluate(fmt.Sprintf(`(async () => {
+	browser := harness.Browser(t)
+	if err := chromedp.Do(browser, chromedp.Navigate("http://"+page)); err != nil {
+		t.Fatal(err)
+	}
+	answers, err := chromedp.Run(browser, chromedp.Evaluate[[]string](fmt.Sprintf(`(async () => {
 		const answers = [];
 		for (const path of [%[2]q, %[2]q, %[2]q, %[2]q, %[3]q, %[4]q]) {
 			const r = await fetch(%[1]q + path, {method: "POST", headers: {"Content-Type": "application/json"}, body: "{}"});
 			answers.push(r.status + " " + (await r.json()).message);
 		}
 		return answers;
-	})()`, g.URL, harness.AcquirePath, harness.BuyPath, harness.CheckPath), &answers,
-		func(p *runtime.EvaluateParams) *runtime.EvaluateParams { return p.WithAwaitPromise(true) })); err != nil {
+	})()`, g.URL, harness.AcquirePath, harness.BuyPath, harness.CheckPath), chromedp.EvalAwaitPromise))
+	if err != nil {
 		t.Fatal(err)
 	}
 	wantWords(t, strings.Join(answers, "\n"), "200 A made-up stamp", "429 Sites that are not listed", "201 A made-up purchase", "403 This route")

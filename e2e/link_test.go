@@ -213,6 +213,21 @@ func TestAPoolThatGoesAroundTheWalletDoorIsReported(t *testing.T) {
 	d.WaitLog("SWARM_BEE_API_URL", "wallet")
 }
 
+func TestEverySiteOfASharedBudgetIsLinkedAndHidesIDs(t *testing.T) {
+	t.Parallel()
+	d := serveTwoDoors(t, harness.PoolSetup{}, "", "")
+	sites, front := []string{"http://" + harness.Addr(t), "http://" + harness.Addr(t)}, "swarm_stamps "+d.pool.Bee.Addr
+	for _, site := range sites {
+		d.config += fmt.Sprintf("\n%s {\nbudget pool {\napi swarm_pool\nallowance unlisted 1\n}\nbudget shared {\napi %s\n}\nreverse_proxy %s\n}", site, front, d.pool.Addr)
+	}
+	d.Reload(d.config)
+	d.steerWallet("pause")
+	for _, site := range sites {
+		harness.Send(t.Context(), "POST", site+harness.ForOwnerPath, "{}").Want(t, 503)
+		wantNoWords(t, harness.Send(t.Context(), "GET", site+harness.StatusPath, "").Want(t, 200).Body, harness.BatchID)
+	}
+}
+
 func TestAPurchaseIsFollowedAcrossAReload(t *testing.T) {
 	t.Parallel()
 	d := serveTwoDoors(t, harness.PoolSetup{}, "", "")

@@ -219,6 +219,7 @@ func TestNoFormOfALargerAcquirePassesForSmall(t *testing.T) {
 func TestABuyIsChargedWhatItCostOrRefused(t *testing.T) {
 	t.Parallel()
 	c, pool := serveStamps(t, pricedLimit)
+	pool.Set(harness.PoolSetup{Later: true})
 	for _, forms := range [][]requestForm{
 		commonForms("POST", harness.BuyPath, "depth", "20"),
 		commonForms("POST", harness.BuyPath, "duration_hours", "48"),
@@ -239,10 +240,12 @@ func TestABuyIsChargedWhatItCostOrRefused(t *testing.T) {
 func TestAnExtensionIsChargedWhatItCostOrRefused(t *testing.T) {
 	t.Parallel()
 	c, pool := serveStamps(t, pricedLimit)
+	pool.Set(harness.PoolSetup{Later: true})
 	path := harness.ExtendPath(harness.BatchID)
 	for _, forms := range [][]requestForm{
 		commonForms("PATCH", path, "duration_hours", "48"),
-		bodyForms(mustServe, "PATCH", path, `{"amount":1}`, `{"amount":1000000000}`, `{"size":"small","depth":17,"duration_hours":8760}`),
+		bodyForms(mustRefuse, "PATCH", path, `{"amount":1}`, `{"amount":414719999}`, `{"duration_hours":23}`),
+		bodyForms(mustServe, "PATCH", path, `{"amount":414720000}`, `{"amount":1000000000}`, `{"size":"small","depth":17,"duration_hours":8760}`),
 		bodyForms(servedOrRefused, "PATCH", path, `{"amount":0}`, `{"amount":-5}`, `{"amount":true}`, `{"amount":1,"duration_hours":48}`),
 		bodyForms(servedOrRefused, "PATCH", harness.ExtendPath(strings.ToUpper(harness.BatchID)), "{}"),
 		bodyForms(servedOrRefused, "PATCH", harness.ExtendPath("%61"+harness.BatchID[1:]), "{}"),

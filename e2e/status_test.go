@@ -93,7 +93,9 @@ func TestNoStatusOfThePoolIsBrokenByTheMerge(t *testing.T) {
 		}
 	}
 	c.Get(harness.StatusPath+`?body={"errors":null,"available_stamps":7}`).Want(t, 200, "budget.bucket", "(unlisted)")
-	c.Get(harness.StatusPath+"?huge").Want(t, 502) // its ids could not be taken out
+	if got := len(c.Get(harness.StatusPath+"?huge").Want(t, 200).Field("pad")); got != 8<<20 {
+		t.Errorf("a huge status kept %d bytes", got)
+	}
 	c.Send("HEAD", harness.StatusPath, "").Want(t, 200)
 }
 
@@ -129,7 +131,7 @@ func TestARefusingWalletShowsAtTheFrontDoor(t *testing.T) {
 	want("")
 	buy(dear).Want(t, 429)
 	want("daily")
-	buy(smallBuy).Want(t, 201)
+	c.Admin("POST", "/budget/reset", `{"budget":"wallet","limit":"daily"}`).Want(t, 200)
 	want("")
 	buy("/stamps/2000000000/24").Want(t, 400) // it could never fit, so it says nothing of the limit
 	want("")

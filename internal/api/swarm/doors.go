@@ -39,22 +39,31 @@ func hostAndPort(address *url.URL) (host, port string) {
 	return cmp.Or(strings.ToLower(address.Hostname()), "localhost"), cmp.Or(address.Port(), port)
 }
 
-// Link implements api.Linker.
-func (w *walletAPI) Link(own api.Door, _ []api.Door) error {
-	w.shadow = own.Budget().Shadow
-	return w.checkNotOwn(own)
-}
-
-// Link implements api.Linker. It finds the wallet door of the same Bee node.
-func (s *stampsAPI) Link(own api.Door, all []api.Door) error {
-	var wallets []api.Door
+// walletDoors returns one door of each bee budget that names the link's node.
+func (l *link) walletDoors(all []api.Door) (wallets []api.Door) {
 	for _, door := range all {
 		w, isWallet := door.API().(*walletAPI)
 		known := func(other api.Door) bool { return other.Budget().Name == door.Budget().Name }
-		if isWallet && w.link == s.link && !slices.ContainsFunc(wallets, known) {
+		if isWallet && w.link == l && !slices.ContainsFunc(wallets, known) {
 			wallets = append(wallets, door)
 		}
 	}
+	return wallets
+}
+
+// Link implements api.Linker.
+func (w *walletAPI) Link(own api.Door, all []api.Door) error {
+	w.shadow = own.Budget().Shadow
+	for _, door := range w.link.walletDoors(all) {
+		w.budgets = append(w.budgets, door.Budget())
+	}
+	return w.checkNotOwn(own)
+}
+
+// Link implements api.Linker.
+func (s *stampsAPI) Link(own api.Door, all []api.Door) error {
+	s.limits = own.Budget().Limits
+	wallets := s.link.walletDoors(all)
 	if len(wallets) == 1 {
 		s.wallet, own.Budget().PaidBy = wallets[0], wallets[0].Budget().Name
 	} else if len(wallets) > 1 {
@@ -64,8 +73,8 @@ func (s *stampsAPI) Link(own api.Door, all []api.Door) error {
 }
 
 // checkNotOwn rejects a Bee address that leads back to the door.
-func (p pricer) checkNotOwn(door api.Door) error {
-	address := p.link.node.base
+func (w *walletAPI) checkNotOwn(door api.Door) error {
+	address := w.link.node.base
 	host, port := hostAndPort(address)
 	for _, listen := range door.Listens() {
 		listenHost, listenPort, _ := net.SplitHostPort(listen)

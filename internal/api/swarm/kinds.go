@@ -16,11 +16,14 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
 )
 
+// bzz holds the unit of prices, and its other spelling.
+var bzz = []string{"BZZ", "xBZZ"}
+
 // Kinds holds the three Swarm APIs.
 var Kinds = []api.Kind{
 	{Name: "swarm_pool", Options: newOptions, New: newPool},
-	{Name: "swarm_stamps", AddressOf: "Bee", Options: newOptions, New: newStamps},
-	{Name: "bee", AddressOf: "Bee", New: newWallet},
+	{Name: "swarm_stamps", AddressOf: "Bee", OwnUnits: bzz, Options: newOptions, New: newStamps},
+	{Name: "bee", AddressOf: "Bee", OwnUnits: bzz, New: newWallet},
 }
 
 // The names of the journal's details.
@@ -57,7 +60,7 @@ func (*base) CheckAlternative(a *refusal.Alternative) error {
 // buyingProfile is the profile of an API whose requests have a price in BZZ.
 func buyingProfile() api.Profile {
 	return api.Profile{
-		Units: map[string][]string{"BZZ": {"xBZZ"}}, Sizes: sizes, Oversize: oversize,
+		Units: map[string][]string{bzz[0]: bzz[1:]}, Sizes: sizes, Oversize: oversize,
 		Ceiling: new(10 * budget.One), Wording: purchaseWording, LooksUp: true,
 	}
 }

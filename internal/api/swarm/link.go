@@ -72,7 +72,7 @@ func (e *expected) decide() {
 
 // expect opens an order. If inTurn, it first waits a moment for the orders before
 // it to reach the wallet door, so that each gives its own id to the entry there.
-func (l *link) expect(ctx context.Context, o order, id string, inTurn bool) (e *expected, waited bool) {
+func (l *link) expect(ctx context.Context, o order, id string, inTurn bool) *expected {
 	ctx, cancel := context.WithTimeout(ctx, budget.Patience)
 	defer cancel()
 	l.mu.Lock()
@@ -89,11 +89,10 @@ func (l *link) expect(ctx context.Context, o order, id string, inTurn bool) (e *
 		case <-ctx.Done():
 		}
 		l.mu.Lock()
-		waited = true
 	}
-	e = &expected{order: o, id: id, decided: make(chan struct{})}
+	e := &expected{order: o, id: id, decided: make(chan struct{})}
 	l.open = append(l.open, e)
-	return e, waited
+	return e
 }
 
 // sameTarget reports whether Bee's order buys the depth, or tops up the batch, that e is for.

@@ -40,7 +40,7 @@ func TestTheLinkChargesAsManyPurchasesAsWereLetThrough(t *testing.T) {
 			if f.outcome != budget.Refunded {
 				spent, unknown = spent+1, unknown || f.outcome == budget.Uncertain
 			}
-			flows = append(flows, []func(){func() { e, _ = l.expect(t.Context(), ordered, "", false) }, arrive(25), end, func() {
+			flows = append(flows, []func(){func() { e = l.expect(t.Context(), ordered, "", false) }, arrive(25), end, func() {
 				seen, found := l.resolve(e, status, shown, f.batch)
 				if shown == budget.Kept && seen.batch != f.batch {
 					rt.Errorf("the purchase of batch %s is explained by %+v", f.batch, seen)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"sync/atomic"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
@@ -21,6 +22,8 @@ type stampsAPI struct {
 	servesUnasked [operations]atomic.Bool
 	// wallet is the linked wallet door, or nil.
 	wallet api.Door
+	// limits holds the budget's own.
+	limits []*budget.Limit
 }
 
 func newStamps(setup api.Setup) (_ api.API, err error) {
@@ -65,7 +68,7 @@ type purchase struct {
 // Review implements api.Order.
 func (p *purchase) Review(ctx context.Context, terms api.Terms) (api.Plan, error) {
 	p.shadow = terms.Shadow
-	linked := p.stamps.wallet != nil && !terms.TooCostly && !terms.Shadow
+	linked := p.stamps.wallet != nil && !terms.Shadow && !p.neverFits()
 	if linked { // the wallet door's limits need this, even if none here does
 		if err := p.Learn(ctx, api.NeedViable); err != nil {
 			return api.Plan{}, err
@@ -76,6 +79,15 @@ func (p *purchase) Review(ctx context.Context, terms api.Terms) (api.Plan, error
 		err = p.checkWallet(ctx)
 	}
 	return plan, err
+}
+
+// neverFits reports whether the front door's own limits refuse the order at any time.
+// Then the wallet is not asked, as it would count as refusing for no reason.
+func (p *purchase) neverFits() bool {
+	cost := p.cost()
+	return p.claim == api.NoClaim && slices.ContainsFunc(p.stamps.limits, func(l *budget.Limit) bool {
+		return l.Unit == bzz[0] && !l.Shadow && !l.Terms.Match && len(l.For) == 0 && l.Amount > 0 && l.Amount < cost
+	})
 }
 
 // checkWallet returns the refusal that the wallet door would give. A payer loses
@@ -98,8 +110,7 @@ func (p *purchase) Admitted(ctx context.Context, id string) error {
 			return why
 		}
 	default:
-		var waited bool
-		if p.expected, waited = p.link.expect(ctx, p.order, id, !p.shadow); waited {
+		if p.expected = p.link.expect(ctx, p.order, id, !p.shadow); p.claim == api.Pays && !p.shadow {
 			return p.checkWallet(ctx) // the purchases before it may have taken the last room
 		}
 	}

@@ -3,6 +3,7 @@ package swarm
 import (
 	"context"
 	"net/http"
+	"slices"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/api/swarm/reconcile"
@@ -23,6 +24,8 @@ type walletAPI struct {
 	base
 	pricer
 	shadow bool
+	// budgets holds the config's bee budgets that name the same node.
+	budgets []*budget.Budget
 }
 
 func newWallet(setup api.Setup) (_ api.API, err error) {
@@ -35,7 +38,7 @@ func newWallet(setup api.Setup) (_ api.API, err error) {
 
 // Reconciler returns what compares the budget's journal with Bee's own record.
 func (w *walletAPI) Reconciler(b *budget.Budget, report func(budget.Event)) budget.Reconciler {
-	return reconcile.New(b, w.link.node.get, report)
+	return reconcile.ForNode(func() []*budget.Budget { return append(slices.Clone(w.budgets), b) }, w.link.node.get, report)
 }
 
 var errMovesFunds = forbidden(
