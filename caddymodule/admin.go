@@ -1,11 +1,14 @@
 package caddymodule
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
+	"iter"
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
@@ -13,6 +16,7 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	_ "github.com/caddy-budget/caddy-budget/internal/cli" // the commands that call these routes
 	"github.com/caddy-budget/caddy-budget/internal/logs"
+	"github.com/caddy-budget/caddy-budget/internal/meter"
 	"github.com/caddy-budget/caddy-budget/internal/operator"
 )
 
@@ -54,20 +58,26 @@ func serveAdmin(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: err}
 	}
-	answer, err := consult(app, func(console *operator.Console, store budget.Store) (operator.Answer, error) {
+	var pages iter.Seq[operator.Answer]
+	if err := app.consult(func(console *operator.Console, store budget.Store) (err error) {
 		if verb.Name == backupVerb.Name {
-			return nil, serveBackup(w, r, store)
+			return serveBackup(w, r, store)
 		}
-		return verb.Answer(console, store, r)
-	})
-	if err != nil {
+		pages, err = verb.Answer(console, store, r)
+		return err
+	}); err != nil {
 		return caddy.APIError{HTTPStatus: operator.StatusOf(err), Err: err}
 	}
-	if answer == nil {
+	if pages == nil {
 		return nil
 	}
 	w.Header().Set("Content-Type", "application/json")
-	return json.NewEncoder(w).Encode(answer)
+	for page := range pages {
+		if err := json.NewEncoder(w).Encode(page); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func serveBackup(w http.ResponseWriter, r *http.Request, store budget.Store) error {
@@ -92,11 +102,17 @@ func (ww *watchedWriter) Write(p []byte) (int, error) {
 	return ww.w.Write(p)
 }
 
+func (a *App) newConsole() *operator.Console {
+	return operator.NewConsole(a.Budgets(), operator.Options{
+		Now: time.Now, Retain: cmp.Or(time.Duration(a.Retain), budget.DefaultRetain), Activity: meter.ActivityOf, Notify: a.watchers.trial,
+	})
+}
+
 // consult puts a question to the app's console, and keeps the store open meanwhile.
-func consult[T any](a *App, ask func(*operator.Console, budget.Store) (T, error)) (answer T, err error) {
+func (a *App) consult(ask func(*operator.Console, budget.Store) error) error {
 	store, err := a.ledger.acquire()
 	if err != nil {
-		return answer, err
+		return err
 	}
 	defer a.ledger.release()
 	return ask(a.console(), store)

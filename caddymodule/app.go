@@ -90,7 +90,7 @@ func (a *App) Provision(ctx caddy.Context) error {
 		Host: delivery.Host{}, Ledger: appLedger{a}, Bodies: bodies, Observer: notifier,
 		Fleet: a.Store["valkey"] != "", Accounts: map[string]*gateway.Account{},
 	}
-	a.console = sync.OnceValue(func() *operator.Console { return operator.NewConsole(a.Budgets()) })
+	a.console = sync.OnceValue(a.newConsole)
 	return errors.Join(meter.Register(ctx.GetMetricsRegistry()), ctx.GetMetricsRegistry().Register(gauges))
 }
 

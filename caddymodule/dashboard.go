@@ -1,18 +1,14 @@
 package caddymodule
 
 import (
-	"context"
 	"net/http"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/dashboard"
-	"github.com/caddy-budget/caddy-budget/internal/operator"
 )
 
 func init() {
@@ -53,26 +49,15 @@ func (h *Dashboard) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 // Provision implements caddy.Provisioner.
 func (h *Dashboard) Provision(ctx caddy.Context) error {
 	app, err := appOf(ctx)
-	h.page = &dashboard.Dashboard{Load: func(ctx context.Context) (*operator.Overview, error) {
-		turnedAway := map[string]map[string]int64{}
-		for name, account := range app.shared.Accounts {
-			turnedAway[name] = account.Meter.TurnedAway()
-		}
-		return consult(app, func(console *operator.Console, store budget.Store) (*operator.Overview, error) {
-			return console.Overview(ctx, store, time.Now(), turnedAway)
-		})
-	}}
+	h.page = &dashboard.Dashboard{Consult: app.consult}
 	return err
 }
-
-const dashboardForbidden = `The budget dashboard shows who spent what, and this request has no authenticated user.
-Put an auth directive such as basic_auth in front of it. If something else guards it, write "budget_dashboard open".`
 
 // ServeHTTP implements caddyhttp.MiddlewareHandler.
 func (h *Dashboard) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyhttp.Handler) error {
 	user, _ := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).GetString("http.auth.user.id")
 	if user == "" && !h.Open {
-		http.Error(w, dashboardForbidden, http.StatusForbidden)
+		dashboard.Forbid(w)
 		return nil
 	}
 	h.page.ServeHTTP(w, r)

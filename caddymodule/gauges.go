@@ -9,12 +9,14 @@ import (
 
 // gauges reads the running app, because after a failed reload the admin
 // endpoint scrapes the registry of the config that failed.
-var gauges = operator.Collector(func() (*operator.Gauges, error) {
+var gauges = operator.Collector(func() (read *operator.Gauges, _ error) {
 	app, err := activeApp()
 	if err != nil {
 		return nil, err
 	}
-	return consult(app, func(console *operator.Console, store budget.Store) (*operator.Gauges, error) {
-		return console.Gauges(context.Background(), store)
+	err = app.consult(func(console *operator.Console, store budget.Store) (err error) {
+		read, err = console.Gauges(context.Background(), store)
+		return err
 	})
+	return read, err
 })

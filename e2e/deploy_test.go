@@ -60,7 +60,7 @@ func TestAlertRulesPassTheirOwnTests(t *testing.T) {
 	deployPromtool(t, "test", "rules", "alerts_test.yml")
 	for _, alert := range regexp.MustCompile(`- alert: (\w+)`).FindAllStringSubmatch(harness.ReadFile(t, "deploy/alerts.yml"), -1) {
 		wantWords(t, harness.ReadFile(t, "deploy/alerts_test.yml"), alert[1])
-		wantWords(t, harness.ReadFile(t, "docs/operations.md"), alert[1])
+		wantWords(t, harness.ReadFile(t, "docs/metrics.md"), alert[1])
 	}
 }
 
@@ -81,9 +81,10 @@ func TestGrafanaQueriesAreValidPromQL(t *testing.T) {
 
 func TestAlertsGrafanaAndDocsNameTheMetricsOfARealScrape(t *testing.T) {
 	t.Parallel()
-	c := serveGeneral(t, "ceiling 5\nlimit trial 1 per day {\nshadow\n}")
+	c, _ := serveWallet(t, "ceiling 5\nlimit trial 1 per day {\nshadow\n}")
+	c.MustRun("budget", "reconcile")
 	scraped, name := c.Metrics(), regexp.MustCompile(`caddy_budget_\w+`)
-	for _, file := range []string{"deploy/alerts.yml", "deploy/grafana.json", "docs/operations.md"} {
+	for _, file := range []string{"deploy/alerts.yml", "deploy/grafana.json", "docs/metrics.md"} {
 		for _, metric := range name.FindAllString(harness.ReadFile(t, file), -1) {
 			if len(scraped.Select(metric))+len(scraped.Select(metric+"_count")) == 0 {
 				t.Errorf("%s has %s, and a scrape does not", file, metric)
@@ -95,7 +96,7 @@ func TestAlertsGrafanaAndDocsNameTheMetricsOfARealScrape(t *testing.T) {
 		t.Error("a counter that an alert needs is missing until it rises")
 	}
 	for series := range scraped {
-		wantWords(t, harness.ReadFile(t, "docs/operations.md"), regexp.MustCompile(`_(bucket|sum|count)$`).ReplaceAllString(name.FindString(series), ""))
+		wantWords(t, harness.ReadFile(t, "docs/metrics.md"), regexp.MustCompile(`_(bucket|sum|count)$`).ReplaceAllString(name.FindString(series), ""))
 	}
 }
 
@@ -139,19 +140,22 @@ func TestEveryCommandInTheOperatorsDocsRuns(t *testing.T) {
 	g.Acquire(appOrigin, "small").Want(t, 200)
 	wants := map[string]string{
 		"Stop the spending":                          "pool is spending again",
-		"See what is in force and what is left":      "Admitted.",
+		"See whether anything is wrong":              "Every budget is admitting requests.",
+		"Find a flood and block it":                  "Blocked",
+		"Report":                                     "budget,limit,key,spent",
+		"Limits, usage and explain":                  "Admitted.",
 		"Find out who spent what":                    appOrigin,
-		"Give room, or clear a counter":              "Granted 0.5 BZZ.",
+		"Give a caller more room":                    "Granted 0.5 BZZ.",
 		"Admin routes":                               `"allowance":12`,
 		"Backup and restore":                         "Saved the ledger",
 		"Check the ledger's age":                     "caddy_budget_ledger_created_timestamp_seconds 1",
 		"Changes that report success and do nothing": "Caddyfile:",
 	}
-	for _, page := range []string{"docs/operations.md", "docs/deployment.md"} {
+	for _, page := range []string{"docs/operations.md", "docs/commands.md", "docs/deployment.md"} {
 		for _, block := range harness.Blocks(t, page, "sh") {
 			if want, ok := wants[block.Heading]; ok {
 				wantWords(t, docsRun(t, g.Caddy, block.Text), want)
-			} else if block.Heading != "Restore" && block.Heading != "Check from outside" { // these have tests of their own
+			} else if block.Heading != "Restore" && block.Heading != "Repair" && block.Heading != "Check from outside" { // these have tests of their own
 				t.Errorf("%s:%d is not run", page, block.Line)
 			}
 		}
@@ -190,7 +194,7 @@ func TestTheDocsOperatorSiteAsksForALogin(t *testing.T) {
 	t.Parallel()
 	c := harness.New(t)
 	hash := strings.TrimSpace(c.MustRun("hash-password", "--plaintext", "hunter2", "--bcrypt-cost", "4"))
-	deployStart(c, harness.BlockUnder(t, "docs/operations.md", "caddyfile", "Dashboard"), "OPERATOR_SITE="+c.URL, "OPERATOR_PASSWORD_HASH="+hash)
+	deployStart(c, harness.BlockUnder(t, "docs/dashboard.md", "caddyfile", "Dashboard"), "OPERATOR_SITE="+c.URL, "OPERATOR_PASSWORD_HASH="+hash)
 	for path, want := range map[string]string{"/budgets": "No budget is configured", "/metrics": "caddy_budget_store_up 1"} {
 		c.Get(path).Want(t, 401)
 		wantWords(t, c.Get(path, "Authorization: Basic "+base64.StdEncoding.EncodeToString([]byte("operator:hunter2"))).Want(t, 200).Body, want)

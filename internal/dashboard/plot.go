@@ -2,7 +2,6 @@ package dashboard
 
 import (
 	"cmp"
-	"net/url"
 	"slices"
 	"time"
 
@@ -10,11 +9,10 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/operator"
 )
 
-// choice is something that can be plotted: a budget's requests, or what a priced limit was charged.
+// choice is a unit that can be plotted.
 type choice struct {
-	budget, limit, unit string
-	Label, Link         string
-	Chosen              bool
+	Label, Link string
+	Chosen      bool
 }
 
 // plot has spending above its axis and refusals below. Each has its own scale,
@@ -23,76 +21,92 @@ type plot struct {
 	ID, Title, Step, Unit string
 	Bars                  []bar
 	Ticks                 []tick
-	Spent, MostSpent      budget.Amount
-	Refused, MostRefused  int64
-	ShadowRefused         int64
+	Total                 operator.Flow
+	MostSpent             budget.Amount
+	MostRefused           int64
+	// Axis is the axis's distance from the top.
+	Axis string
 }
 
 type bar struct {
-	Label                  string
-	Spent                  budget.Amount
-	Refused, ShadowRefused int64
+	Label string
+	operator.Flow
 	// The rest is geometry, in percent of the plot.
 	X, Width, Top, Up, Down, ShadowDown string
 }
 
 type tick struct{ X, Label string }
 
-// The axis lies at this share of a plot's height. page.html draws it there.
-const axis = 0.68
+// plots draws the unit that the query names, or else the first.
+func (p *page) plots(o *operator.Overview) (choices []choice, _ []plot) {
+	var units []string
+	for _, spent := range o.Spent {
+		units = append(units, spent.Unit)
+	}
+	units = append(units, "")
+	label := func(unit string) string { return cmp.Or(unit, "requests") }
+	chosen := units[max(slices.IndexFunc(units, func(unit string) bool { return label(unit) == p.query.Get(paramPlot) }), 0)]
+	for _, unit := range units {
+		choices = append(choices, choice{label(unit), p.link(paramBudget, p.Scope(), paramPlot, label(unit)), unit == chosen})
+	}
 
-// choosePlots draws what the query's "plot" names, or else the budget that is in most trouble.
-func (v *view) choosePlots(query url.Values) {
-	for _, b := range v.Budgets {
-		name := b.Budget.Budget
-		v.Choices = append(v.Choices, choice{budget: name, unit: "requests", Label: name})
-		for _, l := range b.Limits {
-			if l.Priced && l.Window != string(budget.PerRequest) {
-				v.Choices = append(v.Choices, choice{budget: name, limit: l.Limit.Limit, unit: cmp.Or(l.Unit, "units"), Label: name + " / " + l.Limit.Limit})
-			}
+	const hours = 24
+	firstHour := p.Time.Truncate(time.Hour).Add(-(hours - 1) * time.Hour)
+	today := budget.DateOf(budget.MicrosOf(p.Time), p.Zone())
+	hourly, daily := plot{ID: "day", Title: "Last 24 hours", Step: "hour", Unit: chosen}, dailyPlot(today, chosen)
+	for i := range hours {
+		hourly.Bars = append(hourly.Bars, bar{Label: firstHour.Add(time.Duration(i) * time.Hour).In(p.Zone()).Format("15:04")})
+	}
+	for _, flow := range o.Flows {
+		if flow.Unit != chosen || flow.PaidBy != "" && p.Scope() == "" {
+			flow.Spent = 0
 		}
+		hourly.add(int(flow.Start.Time().Sub(firstHour)/time.Hour), flow)
+		daily.add(int(budget.DateOf(flow.Start, p.Zone())-today)+operator.Days-1, flow)
 	}
-	worst := slices.MaxFunc(v.Cards, func(a, b card) int { return cmp.Compare(a.Tone, b.Tone) })
-	wanted := cmp.Or(query.Get("plot"), worst.Budget.Budget)
-	chosen := &v.Choices[max(slices.IndexFunc(v.Choices, func(c choice) bool { return c.Label == wanted }), 0)]
-	chosen.Chosen = true
-	for i := range v.Choices {
-		query.Set("plot", v.Choices[i].Label) // the rest of the query may be what the matcher needs
-		v.Choices[i].Link = "?" + query.Encode()
-	}
-	v.Plots = []plot{
-		v.draw(chosen, plot{ID: "day", Title: "Last 24 hours", Step: "hour"}, time.Hour, 24, "15:04"),
-		v.draw(chosen, plot{ID: "month", Title: "Last 30 days", Step: "day"}, 24*time.Hour, operator.Days, "2 Jan"),
-	}
+	hourly.arrange()
+	daily.arrange()
+	return choices, []plot{hourly, daily}
 }
 
-// draw fills p with n bars of one step each, of which the last holds the present.
-func (v *view) draw(c *choice, p plot, step time.Duration, n int, layout string) plot {
-	start := v.Now.UTC().Truncate(step).Add(-step * time.Duration(n-1))
-	p.Unit, p.Bars = c.unit, make([]bar, n)
-	for _, h := range v.Hours {
-		i := int(h.Hour.Sub(start) / step)
-		if h.Budget != c.budget || h.Limit != c.limit || h.Hour.Before(start) || i >= n {
-			continue
-		}
-		b := &p.Bars[i]
-		b.Spent, b.Refused, b.ShadowRefused = b.Spent.Plus(h.Spent), b.Refused+h.Refused, b.ShadowRefused+h.ShadowRefused
-		p.Spent, p.Refused, p.ShadowRefused = p.Spent.Plus(h.Spent), p.Refused+h.Refused, p.ShadowRefused+h.ShadowRefused
-		p.MostSpent, p.MostRefused = max(p.MostSpent, b.Spent), max(p.MostRefused, b.Refused+b.ShadowRefused)
+// dailyPlot returns an empty plot whose last bar is today.
+func dailyPlot(today budget.Date, unit string) plot {
+	p := plot{ID: "month", Title: "Last 30 days", Step: "day", Unit: unit}
+	for day := today - operator.Days + 1; day <= today; day++ {
+		p.Bars = append(p.Bars, bar{Label: day.Time().Format("2 Jan")})
 	}
-	slot := 1 / float64(n)
+	return p
+}
+
+// add counts a flow in the bar with that index, if there is one.
+func (p *plot) add(i int, flow operator.Flow) {
+	if i < 0 || i >= len(p.Bars) {
+		return
+	}
+	b := &p.Bars[i]
+	b.Add(flow)
+	p.Total.Add(flow)
+	p.MostSpent, p.MostRefused = max(p.MostSpent, b.Spent), max(p.MostRefused, b.Refused+b.ShadowRefused)
+}
+
+// arrange works out the geometry.
+func (p *plot) arrange() {
+	axis := 1.0
+	if p.MostRefused > 0 {
+		axis = 0.7
+	}
+	p.Axis = percent(axis)
+	slot, tickEvery := 1/float64(len(p.Bars)), len(p.Bars)/6
 	for i := range p.Bars {
 		b := &p.Bars[i]
-		b.Label = start.Add(step * time.Duration(i)).Format(layout)
 		up := height(b.Spent.Float(), p.MostSpent.Float(), axis)
 		b.X, b.Width, b.Top, b.Up = percent((float64(i)+0.12)*slot), percent(0.76*slot), percent(axis-up), percent(up)
 		b.Down = percent(height(float64(b.Refused), float64(p.MostRefused), 1-axis))
 		b.ShadowDown = percent(height(float64(b.Refused+b.ShadowRefused), float64(p.MostRefused), 1-axis))
-		if i%6 == 3 {
+		if i%tickEvery == 2 {
 			p.Ticks = append(p.Ticks, tick{percent((float64(i) + 0.5) * slot), b.Label})
 		}
 	}
-	return p
 }
 
 // height scales value so that most fills room, and anything above 0 can be seen.

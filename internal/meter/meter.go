@@ -3,8 +3,6 @@ package meter
 
 import (
 	"errors"
-	"maps"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -12,7 +10,6 @@ import (
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/logs"
-	"github.com/caddy-budget/caddy-budget/internal/origin"
 )
 
 func counterVec(name, help string, labels ...string) *prometheus.CounterVec {
@@ -46,13 +43,12 @@ func Recovered(name string) { settlementsTotal.WithLabelValues(name, string(budg
 
 // Meter counts the requests of one budget.
 type Meter struct {
-	budget *budget.Budget
+	activity *Activity
 
 	admitted, refused, shadowRefused, invalid, unavailable prometheus.Counter
 	settled                                                map[budget.Outcome]prometheus.Counter
 	seconds                                                prometheus.Observer
 	limits                                                 map[string]limitMeter
-	strangers                                              *tally
 }
 
 type limitMeter struct {
@@ -63,12 +59,11 @@ type limitMeter struct {
 // New returns a budget's meter.
 func New(b *budget.Budget) *Meter {
 	requests := func(outcome string) prometheus.Counter { return requestsTotal.WithLabelValues(b.Name, outcome) }
-	strangers, _ := tallies.LoadOrStore(b.Name, &tally{counts: map[string]int64{}})
 	m := &Meter{
-		budget: b, admitted: requests("admitted"), refused: requests("refused"), shadowRefused: requests("shadow_refused"),
+		activity: ActivityOf(b.Name), admitted: requests("admitted"), refused: requests("refused"), shadowRefused: requests("shadow_refused"),
 		invalid: requests("invalid"), unavailable: requests("unavailable"),
 		settled: map[budget.Outcome]prometheus.Counter{}, seconds: decisionSeconds.WithLabelValues(b.Name),
-		limits: map[string]limitMeter{}, strangers: strangers.(*tally),
+		limits: map[string]limitMeter{},
 	}
 	for _, outcome := range []budget.Outcome{budget.Kept, budget.Refunded, budget.Uncertain} {
 		m.settled[outcome] = settlementsTotal.WithLabelValues(b.Name, string(outcome))
@@ -90,24 +85,22 @@ func (m *Meter) Timed(took time.Duration) { m.seconds.Observe(took.Seconds()) }
 
 // Admitted counts a request that is charged.
 func (m *Meter) Admitted(r *budget.Request) {
-	if r.ShadowRefusal() == nil {
+	if m.activity.NotePrice(); r.ShadowRefusal() == nil {
 		m.admitted.Inc()
 		return
 	}
 	m.shadowRefused.Inc()
-	m.countLimits(r)
+	m.countRefusal(r)
 }
 
 // Refused counts a request that a limit refuses or, if it has no charges, a pause or another budget.
 func (m *Meter) Refused(r *budget.Request) {
 	m.refused.Inc()
-	m.countLimits(r)
-	if from, err := origin.Parse(r.Origin); err == nil && len(r.Charges) > 0 {
-		m.turnAway(from, m.budget.Bucket(nil, from))
-	}
+	m.countRefusal(r)
 }
 
-func (m *Meter) countLimits(r *budget.Request) {
+func (m *Meter) countRefusal(r *budget.Request) {
+	m.activity.NoteRefusal(r)
 	for i := range r.Charges {
 		if r.Charges[i].Standing.Verdict == budget.Fits {
 			continue
@@ -126,51 +119,19 @@ func (m *Meter) Invalid() { m.invalid.Inc() }
 func (m *Meter) NoLedger() { m.unavailable.Inc() }
 
 // NoPrice counts a request whose price could not be looked up.
-func (m *Meter) NoPrice() { m.unavailable.Inc() }
+func (m *Meter) NoPrice() {
+	m.unavailable.Inc()
+	m.activity.NoteNoPrice(now())
+}
 
 // NoMemory counts a request whose body could not be held.
 func (m *Meter) NoMemory() { m.unavailable.Inc() }
 
-// Settled counts what became of a charge. Unanswered says that the upstream is to blame for giving no status.
-func (m *Meter) Settled(_ *budget.Request, s budget.Settlement, _ bool) { m.settled[s.Outcome].Inc() }
-
-// turnAway notes the refusal of a caller, if it is from an origin that is not listed.
-func (m *Meter) turnAway(from origin.Origin, bucket string) {
-	if bucket == origin.Unlisted && from.String() != "" {
-		m.strangers.add(from.String())
+// Settled counts what became of a charge. Unanswered says that it is the upstream's fault that there is no status.
+func (m *Meter) Settled(_ *budget.Request, s budget.Settlement, unanswered bool) {
+	if m.settled[s.Outcome].Inc(); s.Status != 0 || unanswered {
+		m.activity.NoteAnswer(s.Status, now)
 	}
 }
 
-// TurnedAway returns how often, at least, the unlisted origins that are refused
-// most have been since the process started.
-func (m *Meter) TurnedAway() map[string]int64 {
-	m.strangers.mu.Lock()
-	defer m.strangers.mu.Unlock()
-	return maps.Clone(m.strangers.counts)
-}
-
-// tallies holds each budget's *tally of strangers.
-var tallies sync.Map
-
-// tally finds the most frequent of any number of names in bounded memory, by
-// the method of Misra and Gries.
-type tally struct {
-	mu     sync.Mutex
-	counts map[string]int64
-}
-
-const tallySize = 256
-
-func (t *tally) add(name string) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if len(t.counts) < tallySize || t.counts[name] > 0 {
-		t.counts[name]++
-		return
-	}
-	for other := range t.counts {
-		if t.counts[other]--; t.counts[other] == 0 {
-			delete(t.counts, other)
-		}
-	}
-}
+func now() budget.Micros { return budget.MicrosOf(time.Now()) }

@@ -5,32 +5,86 @@ package operator
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/meter"
+	"github.com/caddy-budget/caddy-budget/internal/notify"
 )
 
 // Console shows and steers the budgets of one config. It is safe for concurrent use.
 type Console struct {
+	options Options
 	budgets []*budget.Budget
+	byName  map[string]*budget.Budget
 	// planned holds the counters of each limit whose keys the config decides.
 	planned func() map[*budget.Limit]plan
+	outside map[*budget.Budget]*outsideLog
+}
+
+// Options is what a console needs beside the budgets and the store.
+type Options struct {
+	Now func() time.Time
+	// Retain is how long the ledger keeps its records.
+	Retain time.Duration
+	// Activity returns what this process has seen of a budget.
+	Activity func(budgetName string) *meter.Activity
+	// Notify sends a trial to each webhook. It fails if there is none.
+	Notify func(context.Context) ([]notify.Trial, error)
 }
 
 // NewConsole returns the console of budgets, which must not change afterwards.
 // Its methods take the store, because a caller holds that for one request only.
-func NewConsole(budgets []*budget.Budget) *Console {
-	c := &Console{budgets: slices.SortedFunc(slices.Values(budgets), func(a, b *budget.Budget) int {
-		return cmp.Compare(a.Name, b.Name)
-	})}
+func NewConsole(budgets []*budget.Budget, options Options) *Console {
+	c := &Console{options: options, byName: map[string]*budget.Budget{}, outside: map[*budget.Budget]*outsideLog{}}
+	c.budgets = slices.SortedFunc(slices.Values(budgets), func(a, b *budget.Budget) int { return cmp.Compare(a.Name, b.Name) })
+	for _, b := range budgets {
+		if c.byName[b.Name] = b; b.Reconcile != nil {
+			c.outside[b] = new(outsideLog)
+		}
+	}
 	c.planned = sync.OnceValue(c.plan)
 	return c
+}
+
+// each calls ask for all items at once, and returns the results in order. A store
+// may be far away, and then calls in turn would add up their round trips.
+func each[T, R any](items []T, ask func(T) (R, error)) ([]R, error) {
+	results := make([]R, len(items))
+	var group errgroup.Group
+	for i, item := range items {
+		group.Go(func() (err error) {
+			results[i], err = ask(item)
+			return err
+		})
+	}
+	return results, group.Wait()
+}
+
+// together runs steps at once, and returns the first error.
+func together(steps ...func() error) error {
+	var group errgroup.Group
+	for _, step := range steps {
+		group.Go(step)
+	}
+	return group.Wait()
+}
+
+func first[T any](items []T, n int) []T { return items[:min(len(items), n)] }
+
+// where returns the items that pass a test.
+func where[T any](items []T, test func(T) bool) []T {
+	return slices.DeleteFunc(slices.Clone(items), func(item T) bool { return !test(item) })
 }
 
 // Error is a mistake in what was asked. Its text never repeats a value that may be secret.
@@ -72,14 +126,31 @@ func unknown(kind, name string, choices []string) error {
 }
 
 func (c *Console) budget(name string) (*budget.Budget, error) {
-	var names []string
-	for _, b := range c.budgets {
-		if b.Name == name {
-			return b, nil
-		}
-		names = append(names, b.Name)
+	if b := c.byName[name]; b != nil {
+		return b, nil
 	}
-	return nil, unknown("budget", name, names)
+	return nil, unknown("budget", name, slices.Sorted(maps.Keys(c.byName)))
+}
+
+// limit returns the limit in force under these names, or nil.
+func (c *Console) limit(budgetName, name string) *budget.Limit {
+	if b := c.byName[budgetName]; b != nil {
+		return b.Limit(name)
+	}
+	return nil
+}
+
+// limits returns the limits of that name in the budget of that name. An empty name selects all.
+func (c *Console) limits(budgetName, name string) ([]*budget.Limit, error) {
+	budgets, err := c.budgetOrAll(budgetName)
+	if err != nil {
+		return nil, err
+	}
+	limits := where(limitsOf(budgets), func(l *budget.Limit) bool { return name == "" || l.Name == name })
+	if len(limits) == 0 && name != "" {
+		return nil, unknownLimit(budgets, name)
+	}
+	return limits, nil
 }
 
 // budgetOrAll returns the budget of that name, or all of them for no name.
@@ -91,20 +162,11 @@ func (c *Console) budgetOrAll(name string) ([]*budget.Budget, error) {
 	return []*budget.Budget{b}, err
 }
 
-// limitsNamed returns the limits of that name in budgets, or all of them for no name.
-func limitsNamed(budgets []*budget.Budget, name string) ([]*budget.Limit, error) {
-	var limits []*budget.Limit
+func limitsOf(budgets []*budget.Budget) (limits []*budget.Limit) {
 	for _, b := range budgets {
-		for _, l := range b.Limits {
-			if name == "" || l.Name == name {
-				limits = append(limits, l)
-			}
-		}
+		limits = append(limits, b.Limits...)
 	}
-	if len(limits) == 0 && name != "" {
-		return nil, unknownLimit(budgets, name)
-	}
-	return limits, nil
+	return limits
 }
 
 func unknownLimit(budgets []*budget.Budget, name string) error {
@@ -119,13 +181,13 @@ func unknownLimit(budgets []*budget.Budget, name string) error {
 	return unknown("limit", name, names)
 }
 
-// counts reports whether a limit has counters: one that caps single requests has none.
-func counts(l *budget.Limit) bool { return l.Window.Period() != budget.PerRequest }
+func hasCounters(l *budget.Limit) bool { return l.Window.HasCounters() }
 
-// refusing reports whether state has l among the shared limits that are refusing.
-func refusing(state budget.State, l *budget.Limit) bool {
-	return slices.ContainsFunc(state.Refusing, func(r budget.Refusing) bool { return r.Limit == l.Name })
-}
+// hasKeys reports whether a limit has a counter for each key.
+func hasKeys(l *budget.Limit) bool { return hasCounters(l) && !l.Shared() }
+
+// spends is false for a limit whose charges are all freed again.
+func spends(l *budget.Limit) bool { return !l.Window.Concurrent() }
 
 // deadline returns m rounded up to a second, so that waiting until then is enough, and nil for 0.
 func deadline(m budget.Micros) *time.Time {

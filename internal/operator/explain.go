@@ -16,8 +16,8 @@ type Probe struct {
 	Budget, Origin, Size, IP string
 	// Key is the value of the placeholder that a limit is kept by, or of several, joined by "|".
 	Key string
-	// Cost is for priced limits. At 0 they only need to have some room.
-	Cost budget.Amount
+	// Cost is for priced limits. Without one they only need to have some room.
+	Cost string
 }
 
 // Explanation is what would happen to a request.
@@ -86,25 +86,41 @@ func (c *Console) Explain(ctx context.Context, store budget.Store, p Probe) (*Ex
 		if err != nil {
 			return nil, invalid("%v", err)
 		}
-		if charge.Cost = budget.One; l.Priced {
-			if charge.Cost = p.Cost; p.Cost == 0 {
-				e.note("No cost was given, so limit %s is only asked for some room.", l.Name)
-			}
+		if charge.Cost, err = e.cost(l, p); err != nil {
+			return nil, err
 		}
 		if l.Terms.Match {
 			e.note("Limit %s applies only to requests that its match passes, and this is taken to be one.", l.Name)
 		}
 		r.Charges = append(r.Charges, charge)
 	}
-	if err := store.Peek(ctx, &r, budget.Current); err != nil {
-		return nil, err
-	}
-	state, err := store.State(ctx, b.Name)
-	if err != nil {
+	var state budget.State
+	if err := together(
+		func() error { return store.Peek(ctx, &r, budget.Current) },
+		func() (err error) { state, err = store.State(ctx, b.Name); return err },
+	); err != nil {
 		return nil, err
 	}
 	e.conclude(&r, state)
 	return e, nil
+}
+
+func (e *Explanation) cost(l *budget.Limit, p Probe) (budget.Amount, error) {
+	switch {
+	case !l.Priced:
+		return budget.One, nil
+	case budget.IsByteSize(p.Cost) && !strings.EqualFold(l.Unit, budget.UnitBytes):
+		e.note("The cost is in bytes, so limit %s is only asked for some room.", l.Name)
+		return 0, nil
+	case p.Cost == "":
+		e.note("No cost was given, so limit %s is only asked for some room.", l.Name)
+		return 0, nil
+	}
+	cost, err := parseAmount(p.Cost, l.Unit)
+	if cost == budget.Unlimited {
+		return 0, invalid("a cost cannot be negative or unlimited")
+	}
+	return cost, err
 }
 
 // key returns the key under which l would count the probe, as a person would type it.

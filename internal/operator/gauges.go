@@ -2,9 +2,7 @@ package operator
 
 import (
 	"context"
-	"math"
 	"slices"
-	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/origin"
@@ -21,7 +19,7 @@ func (c *Console) plan() map[*budget.Limit]plan {
 	plans := map[*budget.Limit]plan{}
 	for _, b := range c.budgets {
 		for _, l := range b.Limits {
-			if l.Hashed() {
+			if slices.ContainsFunc(l.By, func(d budget.Dimension) bool { return d != budget.ByOrigin && d != budget.BySize }) {
 				continue
 			}
 			p := plan{amounts: map[string]budget.Amount{}}
@@ -58,72 +56,56 @@ func combinations(b *budget.Budget, l *budget.Limit, by []budget.Dimension) (all
 	return all
 }
 
-// Gauges is the state of every limit, for a scrape.
+// Gauges is the state of every budget, for a scrape. Its size follows the config, and not the traffic.
 type Gauges struct {
-	Created time.Time
-	Budgets []Budget
-	Limits  []LimitGauges
+	*survey
+	// levels has a level for each key that the config allows, used or not.
+	levels map[*budget.Limit][]level
 }
 
-// LimitGauges is the state of one limit.
-type LimitGauges struct {
-	Limit
-	budget.LimitSummary
-	// Levels has one item for each key that the config allows, used or not. It
-	// is empty where callers choose the keys.
-	Levels []Level
+// level is how full one counter is.
+type level struct {
+	key       string
+	used, max budget.Amount
 }
 
-// Level is how full one counter is.
-type Level struct {
-	Key       string
-	Used, Max budget.Amount
-}
-
-// Gauges returns figures whose number follows the config, and not the traffic.
+// Gauges reads the figures of a scrape.
 func (c *Console) Gauges(ctx context.Context, store budget.Store) (*Gauges, error) {
-	return c.survey(ctx, store, func(l *budget.Limit, g *LimitGauges) error {
-		if l.Hashed() {
-			return nil
-		}
-		counters, err := c.counters(ctx, store, budget.CounterQuery{Limit: l, Count: math.MaxInt32})
-		live := make(map[string]*Counter, len(counters))
-		for i := range counters {
-			live[counters[i].Key] = &counters[i]
-		}
-		p := c.planned()[l]
-		g.Levels = make([]Level, len(p.keys))
-		for i, key := range p.keys {
-			g.Levels[i] = Level{Key: key, Max: p.amounts[key]}
-			if counter := live[key]; counter != nil {
-				g.Levels[i].Used, g.Levels[i].Max = counter.Used, counter.Allowance
-			}
-		}
-		return err
-	})
-}
-
-// survey reads the state of every budget and the totals of every limit, and calls visit for each limit.
-func (c *Console) survey(ctx context.Context, store budget.Store, visit func(*budget.Limit, *LimitGauges) error) (*Gauges, error) {
-	limits, _ := limitsNamed(c.budgets, "")
-	summary, err := store.Summary(ctx, limits)
-	if err != nil {
+	g := &Gauges{levels: map[*budget.Limit][]level{}}
+	planned := where(limitsOf(c.budgets), func(l *budget.Limit) bool { return c.planned()[l].keys != nil })
+	var live [][]budget.Counter
+	var set setAmounts
+	if err := together(
+		func() (err error) { g.survey, err = c.survey(ctx, store); return err },
+		func() (err error) { set, err = readSetAmounts(ctx, store, where(planned, hasKeys)); return err },
+		func() (err error) {
+			live, err = each(planned, func(l *budget.Limit) ([]budget.Counter, error) {
+				if !hasKeys(l) {
+					return nil, nil
+				}
+				return c.liveCounters(ctx, store, budget.CounterQuery{Limit: l, Count: everything})
+			})
+			return err
+		},
+	); err != nil {
 		return nil, err
 	}
-	gauges := &Gauges{Created: summary.Created.Time()}
-	for _, b := range c.budgets {
-		state, err := store.State(ctx, b.Name)
-		if err != nil {
-			return nil, err
+	for i, l := range planned {
+		standings := map[string]budget.Standing{}
+		for _, counter := range slices.Concat(set.unused(l), live[i]) {
+			standings[counter.Key] = counter.Standing
 		}
-		gauges.Budgets = append(gauges.Budgets, budgetOf(b, state))
-		for _, l := range b.Limits {
-			g := LimitGauges{Limit: limitOf(l, state), LimitSummary: summary.Limits[len(gauges.Limits)]}
-			if err := visit(l, &g); err != nil {
-				return nil, err
+		if shared := g.states[l.Budget].shared[l]; shared != nil {
+			standings[""] = shared.Standing
+		}
+		p := c.planned()[l]
+		for _, key := range p.keys {
+			standing, known := standings[key]
+			if !known {
+				standing.Allowance = p.amounts[key]
 			}
-			gauges.Limits = append(gauges.Limits, g)
+			g.levels[l] = append(g.levels[l], level{key, standing.Used, standing.Allowance})
 		}
 	}
-	return gauges, nil
+	return g, nil
 }

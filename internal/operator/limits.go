@@ -2,6 +2,8 @@ package operator
 
 import (
 	"context"
+	"maps"
+	"slices"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
@@ -10,8 +12,8 @@ import (
 type Limits struct {
 	Budgets []Budget `json:"budgets"`
 	Limits  []Limit  `json:"limits"`
-	// StoreError is set while the store is down. Pauses, refusals and hashed
-	// keys are then missing, and the rest is still true.
+	// StoreError is set while the store is down. Pauses, refusals, set amounts
+	// and hashed keys are then missing, and the rest is still true.
 	StoreError string `json:"store_error,omitempty"`
 }
 
@@ -37,18 +39,19 @@ type Limit struct {
 	Timezone string             `json:"timezone,omitempty"`
 	By       []budget.Dimension `json:"by"`
 	For      []KeyAmount        `json:"for,omitempty"`
-	MaxKeys  int                `json:"max_keys,omitempty"`
-	Reveal   bool               `json:"reveal,omitempty"`
-	Shadow   bool               `json:"shadow"`
-	Refusing bool               `json:"refusing"`
-	Terms    budget.Terms       `json:"terms,omitzero"`
+	// Set holds the amounts that the operator has set, which win over Amount and For.
+	Set      []KeyAmount  `json:"set,omitempty"`
+	MaxKeys  int          `json:"max_keys,omitempty"`
+	Reveal   bool         `json:"reveal,omitempty"`
+	Shadow   bool         `json:"shadow"`
+	Refusing bool         `json:"refusing"`
+	Terms    budget.Terms `json:"terms,omitzero"`
 }
 
 // KeyAmount is the amount that a limit has for one key.
 type KeyAmount struct {
-	Key      string        `json:"key"`
-	Revealed string        `json:"revealed,omitempty"`
-	Amount   budget.Amount `json:"amount"`
+	CallerKey
+	Amount budget.Amount `json:"amount"`
 }
 
 // Limits returns the limits of one budget, or of all for an empty name. It
@@ -59,35 +62,32 @@ func (c *Console) Limits(ctx context.Context, store budget.Store, name string) (
 		return nil, err
 	}
 	limits := &Limits{Budgets: []Budget{}, Limits: []Limit{}}
+	var standings standings
 	hasher, down := store.Hasher(ctx)
-	for _, b := range budgets {
-		var state budget.State
-		if down == nil {
-			state, down = store.State(ctx, b.Name)
-		}
-		limits.Budgets = append(limits.Budgets, budgetOf(b, state))
-		for _, l := range b.Limits {
-			limit := limitOf(l, state)
-			if hasher != nil || !l.Hashed() {
-				limit.For = forLines(l, hasher)
-			}
-			limits.Limits = append(limits.Limits, limit)
-		}
+	if down == nil {
+		standings, down = readStandings(ctx, store, budgets)
 	}
 	if down != nil {
 		limits.StoreError = down.Error()
 	}
+	for _, b := range budgets {
+		limits.Budgets = append(limits.Budgets, budgetOf(b, standings.states[b.Name]))
+		for _, l := range b.Limits {
+			limits.Limits = append(limits.Limits, standings.limitOf(l, hasher))
+		}
+	}
 	return limits, nil
 }
 
-func budgetOf(b *budget.Budget, state budget.State) Budget {
-	return Budget{Budget: b.Name, API: b.API, Source: b.Source, Sizes: b.Sizes, Watch: b.Watch, Shadow: b.Shadow, Paused: state.Paused}
+func budgetOf(b *budget.Budget, state budgetState) Budget {
+	return Budget{Budget: b.Name, API: b.API, Source: b.Source, Sizes: b.Sizes, Watch: b.Watch, Shadow: b.Shadow, Paused: state.paused}
 }
 
-func limitOf(l *budget.Limit, state budget.State) Limit {
+// limitOf leaves out hashed keys if there is no hasher.
+func (s standings) limitOf(l *budget.Limit, hasher *budget.Hasher) Limit {
 	limit := Limit{
 		Budget: l.Budget, Limit: l.Name, Amount: l.Amount, Unit: l.Unit, Window: l.Window.String(),
-		By: append([]budget.Dimension{}, l.By...), Reveal: l.Reveal, Shadow: l.Shadow, Refusing: refusing(state, l), Terms: l.Terms,
+		By: append([]budget.Dimension{}, l.By...), Reveal: l.Reveal, Shadow: l.Shadow, Refusing: s.states[l.Budget].refusing(l), Terms: l.Terms,
 	}
 	if l.Window.Calendar() {
 		limit.Timezone = l.Window.Zone().String()
@@ -95,17 +95,13 @@ func limitOf(l *budget.Limit, state budget.State) Limit {
 	if !l.Shared() {
 		limit.MaxKeys = l.MaxKeys
 	}
-	return limit
-}
-
-func forLines(l *budget.Limit, hasher *budget.Hasher) []KeyAmount {
-	var lines []KeyAmount
-	for _, charge := range l.ForLines(hasher) {
-		line := KeyAmount{Key: charge.Key, Amount: charge.Amount}
-		if l.Hashed() {
-			line.Revealed = charge.Revealed
+	if hasher != nil || !l.Hashed() {
+		for _, charge := range l.ForLines(hasher) {
+			limit.For = append(limit.For, KeyAmount{callerKeyOf(l, charge.Key, charge.Revealed), charge.Amount})
 		}
-		lines = append(lines, line)
 	}
-	return lines
+	for _, key := range slices.Sorted(maps.Keys(s.set[l])) {
+		limit.Set = append(limit.Set, KeyAmount{callerKeyOf(l, key, ""), s.set[l][key]})
+	}
+	return limit
 }

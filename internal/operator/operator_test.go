@@ -1,6 +1,7 @@
 package operator_test
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -8,6 +9,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -23,20 +25,25 @@ type call = operatortest.Call
 var app = call{Origin: "https://app.example", Size: "small"}
 
 // try carries out a request such as "usage?budget=pool" or `pause {"budget": "pool"}`.
-func try(g *operatortest.Gateway, request string) (operator.Answer, error) {
+func try(g *operatortest.Gateway, request string) ([]operator.Answer, error) {
 	target, body, _ := strings.Cut(request, " ")
 	name, _, _ := strings.Cut(target, "?")
 	verb := operator.Verbs[slices.IndexFunc(operator.Verbs, func(v operator.Verb) bool { return v.Name == name })]
-	return verb.Answer(g.Console, g.Store, httptest.NewRequest(verb.Method, "/"+target, strings.NewReader(body)))
+	pages, err := verb.Answer(g.Console, g.Store, httptest.NewRequest(verb.Method, "/"+target, strings.NewReader(body)))
+	if err != nil {
+		return nil, err
+	}
+	return slices.Collect(pages), nil
 }
 
 // ask returns a request's answer as a command gets it, through JSON.
 func ask(t testing.TB, g *operatortest.Gateway, request string) (operator.Answer, string) {
 	t.Helper()
-	answer, err := try(g, request)
-	if err != nil {
-		t.Fatalf("%s: %v", request, err)
+	pages, err := try(g, request)
+	if err != nil || len(pages) != 1 {
+		t.Fatalf("%s: %d pages, %v", request, len(pages), err)
 	}
+	answer := pages[0]
 	data, err := json.Marshal(answer)
 	if err != nil {
 		t.Fatal(err)
@@ -89,18 +96,32 @@ wallet  daily      -                          0     5 BZZ      5          day   
 	}
 }
 
+// countingStore counts the passes over a limit's counters.
+type countingStore struct {
+	budget.Store
+	scans atomic.Int64
+}
+
+func (s *countingStore) Counters(ctx context.Context, q budget.CounterQuery) ([]budget.Counter, error) {
+	s.scans.Add(1)
+	return s.Store.Counters(ctx, q)
+}
+
 func TestPagesOfAnySizeHoldEachCounterOnce(t *testing.T) {
 	g := operatortest.New(t).Start()
 	for i := range 7 {
 		g.Spend(g.API, 1, call{Key: fmt.Sprint(i), Price: float64(i + 1)})
 	}
 	g.Spend(g.Pool, 1, app)
+	for _, key := range []string{"3", "unused", "blocked"} {
+		ask(t, g, `set {"budget": "api", "limit": "tokens", "amount": 50, "key": "`+key+`"}`)
+	}
 	whole, _ := ask(t, g, "usage")
 	want := whole.(*operator.Usage).Counters
-	if len(want) != 11 {
-		t.Fatalf("%d counters, want 11", len(want))
+	if len(want) != 13 {
+		t.Fatalf("%d counters, want 13", len(want))
 	}
-	for count := 1; count <= 12; count++ {
+	for count := 1; count <= 14; count++ {
 		var got []operator.Counter
 		for page := (&operator.Usage{}); got == nil || page.Next != ""; got = append(got, page.Counters...) {
 			answer, _ := ask(t, g, fmt.Sprintf("usage?count=%d&after=%s", count, page.Next))
@@ -110,6 +131,15 @@ func TestPagesOfAnySizeHoldEachCounterOnce(t *testing.T) {
 		}
 		if diff := cmp.Diff(want, got); diff != "" {
 			t.Errorf("pages of %d: %s", count, diff)
+		}
+		counting := &countingStore{Store: g.Store}
+		g.Store, got = counting, nil
+		pages, _ := try(g, fmt.Sprintf("usage?count=%d&all=true", count))
+		for _, page := range pages {
+			got = append(got, page.(*operator.Usage).Counters...)
+		}
+		if diff := cmp.Diff(want, got); diff != "" || len(pages) != (len(want)+count-1)/count || counting.scans.Load() != 2 {
+			t.Errorf("all %d pages of %d, from %d scans of two limits: %s", len(pages), count, counting.scans.Load(), diff)
 		}
 	}
 	wantPrinted(t, g, "usage?budget=api&top=2", " 7 100000 tokens", " 6 100000 tokens", "5 less used counters are not shown")
@@ -124,7 +154,7 @@ func TestPlainKeysAreShownOnlyUnderReveal(t *testing.T) {
 		const target = `"budget": "api", "limit": "tokens", "key": "BEARER  gold"`
 		for _, request := range []string{
 			"usage", "limits", `explain {"budget": "api", "key": "Bearer gold"}`,
-			"grant {" + target + `, "amount": 1}`, "reset {" + target + "}", "journal",
+			"grant {" + target + `, "amount": 1}`, "reset {" + target + "}", "journal", "report",
 		} {
 			_, data := ask(t, g, request)
 			for _, text := range []string{data, printed(t, g, request)} {
@@ -199,7 +229,7 @@ func TestRecordOfARemovedBudgetIsStillShown(t *testing.T) {
 	g := operatortest.New(t).Start()
 	g.Spend(g.Wallet, 1, call{Price: 0.25})
 	wantPrinted(t, g, "journal?budget=wallet", "0.25 BZZ kept")
-	g.Console = operator.NewConsole([]*budget.Budget{g.Pool})
+	g.Console = g.ConsoleOf(g.Pool)
 	wantPrinted(t, g, "journal?budget=wallet", "0.25 kept")
 	wantPrinted(t, g, "history?budget=wallet", "wallet daily 0.25")
 }
@@ -267,6 +297,21 @@ func TestMistakesNameTheCauseAndTheChoices(t *testing.T) {
 		{`reset {"budget": "wallet", "limit": "daily", "key": "SECRET"}`, 400, "takes no key"},
 		{`reset {"budget": "api", "limit": "tokens", "key": SECRET}`, 400, "not a JSON object"},
 		{`grant {"budget": "api", "limit": "tokens", "key": "5", "amount": "SECRET"}`, 400, "a number like 5"},
+		{`set {"budget": "wallet", "limit": "daily"}`, 400, "needs an amount"},
+		{`set {"budget": "wallet", "limit": "daily", "amount": ""}`, 400, "needs an amount"},
+		{`set {"budget": "wallet", "limit": "daily", "amount": "5MB"}`, 400, "a number like 5"},
+		{`set {"budget": "wallet", "limit": "single", "amount": 1}`, 400, "has no counter"},
+		{`set {"budget": "api", "limit": "tokens", "key": "5", "amount": "SECRET"}`, 400, "a number like 5"},
+		{`grant {"budget": "wallet", "limit": "daily", "amount": 1, "id": " "}`, 400, "the id is empty"},
+		{`grant {"budget": "wallet", "limit": "daily", "amount": 1, "id": "` + strings.Repeat("x", 256) + `"}`, 400, "longer than 255"},
+		{"report?month=January", 400, "like 2027-01"},
+		{"report?month=2026-06&to=2026-06-03", 400, "either month"},
+		{"report?from=2026-06-03T10:00:00Z", 400, "whole days"},
+		{"report?from=2026-02-30", 400, "not a date"},
+		{"report?from=2026-06-03&to=2026-06-02", 400, "from is after to"},
+		{"journal?action=refund", 400, "the actions are charge outside"},
+		{"status?budget=pool", 400, "it takes nothing"},
+		{`reconcile {"budget": "pool"}`, 400, "api bee"},
 		{`grant {"budget": "wallet", "limit": "daily"}`, 400, "above 0"},
 		{`grant {"budget": "wallet", "limit": "daily", "amount": -1}`, 400, "not negative"},
 		{`grant {"budget": "wallet", "limit": "ceiling", "amount": 1}`, 400, "nothing to grant"},

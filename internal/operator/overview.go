@@ -3,42 +3,47 @@ package operator
 import (
 	"cmp"
 	"context"
-	"maps"
-	"math"
 	"slices"
 	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
-	"github.com/caddy-budget/caddy-budget/internal/origin"
 )
 
 const (
-	// sampleSize is how many of the latest journal entries tell who calls, and how fast.
-	sampleSize = 5000
-	// candidates is how many of a hashed limit's most used counters are searched for the fullest.
-	candidates = 200
-	// fewestForPace is how many recent charges make a pace, and not a coincidence.
-	fewestForPace = 5
-	// Days is how far back an overview's history goes.
-	Days = 30
+	// scanBound is the most live keys that an overview reads of one limit, to find its fullest.
+	scanBound = 20_000
+	// candidates is how many of a limit's most used counters are searched for the fullest.
+	candidates = 500
 
 	fullestShown = 4
-	callersShown = 8
-	entriesShown = 12
+	busiestShown = 5
+	refusedShown = 10
+	entriesShown = 10
 )
 
-// Overview is everything that the dashboard shows.
+// Overview is what the dashboard's front page shows beside the Status, for one budget or for all.
 type Overview struct {
-	Now, Created time.Time
-	Budgets      []BudgetOverview
-	Hours        []Hour
-	// Callers is counted over the Sampled latest entries, of which Entries has the first few.
-	Callers []Caller
-	Sampled int64
-	Entries []Entry
+	Spent   []Spending
+	Wallets []*Wallet
+	// Requests is today's flow of requests, and Busiest its largest parts, by budget.
+	Requests Flow
+	Busiest  []Flow
+	// Flows holds all flows of the last Days days.
+	Flows []Flow
+	// Rankings is for the busiest budgets.
+	Rankings []Ranking
+	Refusals *Refusals
+	Budgets  []BudgetOverview
+	Entries  []CallerEntry
 }
 
-// BudgetOverview is a budget and its limits.
+// CallerEntry is an entry, and whom it is about.
+type CallerEntry struct {
+	Entry
+	Caller Caller
+}
+
+// BudgetOverview is a budget, and those of its limits that limit anything.
 type BudgetOverview struct {
 	Budget
 	Limits []LimitOverview
@@ -47,190 +52,117 @@ type BudgetOverview struct {
 // LimitOverview is a limit and its fullest counters.
 type LimitOverview struct {
 	Limit
-	Priced, Calendar bool
-	// Keys is the number of live counters. UsedUp of them, or more if Partial, have no room.
-	Keys, UsedUp int
-	Partial      bool
-	Fullest      []Forecast
-}
-
-// Forecast is a counter, and when it runs out at its present pace. That is the
-// zero time if room returns before then.
-type Forecast struct {
-	Counter
+	Config *budget.Limit
+	// Keys is the number of live counters. Fullest is empty if they are very many.
+	Keys    int
+	Fullest []Counter
+	// UsedUp is how many keys, at least, have no room or are refusing.
+	UsedUp int
+	// RunsOut is when a shared limit will be used up at its present pace, or the zero time if room returns first.
 	RunsOut time.Time
 }
 
-// Caller is an origin or a hashed key, whichever its budget counts by. Name is empty for requests with neither.
-type Caller struct {
-	Budget, Name string
-	// Unlisted says that the budget keeps counters by origin, and does not list this one.
-	Unlisted bool
-	// Charged counts requests that were not given back. TurnedAway is known for unlisted origins only.
-	Charged, TurnedAway int64
-}
-
-// Overview returns the state at now. turnedAway holds the refusals of unlisted
-// origins by budget and origin, which the journal does not record.
-func (c *Console) Overview(ctx context.Context, store budget.Store, now time.Time, turnedAway map[string]map[string]int64) (*Overview, error) {
-	journal, err := c.Journal(ctx, store, budget.JournalQuery{Count: sampleSize})
+// Overview returns the figures of one budget, or of all for an empty name.
+func (c *Console) Overview(ctx context.Context, store budget.Store, s *Status, name string) (*Overview, error) {
+	budgets, err := c.budgetOrAll(name)
 	if err != nil {
 		return nil, err
 	}
-	history, err := c.History(ctx, store, "", budget.MicrosOf(now.AddDate(0, 0, -Days)))
-	if err != nil {
-		return nil, err
-	}
-	limits := map[string][]LimitOverview{}
-	gauges, err := c.survey(ctx, store, func(l *budget.Limit, g *LimitGauges) error {
-		limit := LimitOverview{Limit: g.Limit, Priced: l.Priced, Calendar: l.Window.Calendar(), Keys: g.Keys}
-		counters, err := c.fullest(ctx, store, l, &limit)
-		for _, counter := range counters {
-			limit.Fullest = append(limit.Fullest, Forecast{counter, runsOut(counter, l.Window, now, journal)})
-		}
-		limits[l.Budget] = append(limits[l.Budget], limit)
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	o := &Overview{
-		Now: now, Created: gauges.Created, Hours: history.Hours, Callers: c.topCallers(journal.Entries, turnedAway),
-		Sampled: int64(len(journal.Entries)), Entries: slices.Clone(first(journal.Entries, entriesShown)),
-	}
-	for _, b := range gauges.Budgets {
-		o.Budgets = append(o.Budgets, BudgetOverview{b, limits[b.Budget]})
-	}
-	return o, nil
-}
-
-func first[T any](items []T, n int) []T { return items[:min(len(items), n)] }
-
-// fullest returns the counters of l that are nearest their allowance, and notes in limit how many have reached it.
-func (c *Console) fullest(ctx context.Context, store budget.Store, l *budget.Limit, limit *LimitOverview) ([]Counter, error) {
-	q := budget.CounterQuery{Limit: l, Count: math.MaxInt32, MostUsed: true}
-	if l.Hashed() {
-		q.Count = candidates
-	}
-	counters, err := c.counters(ctx, store, q)
-	slices.SortStableFunc(counters, func(a, b Counter) int { return cmp.Compare(b.Fullness(), a.Fullness()) })
-	for _, counter := range counters {
-		if counter.Remaining == 0 {
-			limit.UsedUp++
+	o := &Overview{Flows: s.flowsIn(budgets), Wallets: where(s.Wallets, func(w *Wallet) bool { return name == "" || w.Budget == name })}
+	o.Spent = spendingOf(budgets, o.Flows, s.calendar)
+	for _, b := range budgets {
+		if today := s.requestsToday(b.Name); today != (Flow{Budget: b.Name}) {
+			o.Requests.Add(today)
+			o.Busiest = append(o.Busiest, today)
 		}
 	}
-	limit.Partial = limit.UsedUp == q.Count
-	return first(counters, fullestShown), err
+	slices.SortStableFunc(o.Busiest, func(a, b Flow) int { return cmp.Compare(b.Spent, a.Spent) })
+	o.Busiest = first(o.Busiest, busiestShown)
+	o.Refusals, _ = c.Refusals(name, refusedShown)
+	return o, together(
+		func() (err error) { o.Rankings, err = c.rankings(ctx, store, s, o.Busiest); return err },
+		func() (err error) { o.Budgets, err = c.budgetOverviews(ctx, store, s, budgets); return err },
+		func() (err error) {
+			o.Entries, _, err = c.callerEntries(ctx, store, budget.JournalQuery{Budget: name, Count: entriesShown})
+			return err
+		},
+	)
 }
 
-// runsOut extends the faster of two paces: the average since the oldest use
-// that still counts, and that of the last hour, which shows a runaway sooner.
-func runsOut(c Counter, w *budget.Window, now time.Time, journal *Journal) time.Time {
-	if c.Used == 0 || c.Remaining == 0 || c.Allowance == budget.Unlimited || c.ResetsAt == nil {
-		return time.Time{}
-	}
-	length := time.Duration(w.Length(budget.MicrosOf(now))) * time.Microsecond
-	left := c.ResetsAt.Sub(now)
-	// A window's first moments say little, so they count as a quarter of it.
-	average := c.Used.Float() / max(length-left, length/4).Seconds()
-	seconds := c.Remaining.Float() / max(average, recentPace(c, min(length, time.Hour), now, journal))
-	if seconds >= left.Seconds() {
-		return time.Time{}
-	}
-	return now.Add(time.Duration(seconds * float64(time.Second)))
+// Add adds the figures of another flow.
+func (f *Flow) Add(other Flow) {
+	f.Spent, f.Refused, f.ShadowRefused = f.Spent.Plus(other.Spent), f.Refused+other.Refused, f.ShadowRefused+other.ShadowRefused
 }
 
-// recentPace returns what c was charged per second over span, or over as much of it as journal covers.
-func recentPace(c Counter, span time.Duration, now time.Time, journal *Journal) float64 {
-	if n := len(journal.Entries); n > 0 && journal.Next != "" {
-		span = min(span, max(now.Sub(journal.Entries[n-1].Time), time.Second))
+func (s *Status) requestsToday(name string) Flow {
+	sum := Flow{Budget: name}
+	for _, f := range s.flows[name] {
+		if f.Unit == "" && f.Start >= s.calendar.today {
+			sum.Add(f)
+		}
 	}
-	var spent budget.Amount
-	charges := 0
-	for i := range journal.Entries {
-		e := &journal.Entries[i]
-		if e.Budget != c.Budget || !e.charged() || now.Sub(e.Time) > span {
+	return sum
+}
+
+func (c *Console) callerEntries(ctx context.Context, store budget.Store, q budget.JournalQuery) (shown []CallerEntry, next string, err error) {
+	entries, next, err := store.Journal(ctx, q)
+	for _, e := range c.entriesOf(entries) {
+		shown = append(shown, CallerEntry{e, c.callerOf(e)})
+	}
+	return shown, next, err
+}
+
+func (c *Console) rankings(ctx context.Context, store budget.Store, s *Status, busiest []Flow) ([]Ranking, error) {
+	rankings, err := each(busiest, func(f Flow) (Ranking, error) { return c.ranking(ctx, store, c.byName[f.Budget], s) })
+	for i, r := range rankings {
+		if !slices.ContainsFunc(r.Spenders, func(s Spender) bool { return !s.Nameless() }) {
+			rankings[i].Spenders = nil
+		}
+	}
+	slices.SortStableFunc(rankings, func(a, b Ranking) int { return compareUnits(a.Unit, b.Unit) })
+	return rankings, err
+}
+
+func (c *Console) budgetOverviews(ctx context.Context, store budget.Store, s *Status, budgets []*budget.Budget) ([]BudgetOverview, error) {
+	limits := limitsOf(budgets)
+	few := func(l *budget.Limit) bool { return s.survey.totals[l].Keys <= scanBound }
+	standings := standings{states: s.survey.states}
+	var live [][]budget.Counter
+	var hasher *budget.Hasher
+	if err := together(
+		func() (err error) { hasher, err = store.Hasher(ctx); return err },
+		func() (err error) { standings.set, err = readSetAmounts(ctx, store, where(limits, few)); return err },
+		func() (err error) {
+			live, err = each(limits, func(l *budget.Limit) ([]budget.Counter, error) {
+				if shared := standings.states[l.Budget].shared[l]; shared != nil {
+					return []budget.Counter{*shared}, nil
+				}
+				if !hasKeys(l) || !few(l) || s.survey.totals[l].Keys == 0 {
+					return nil, nil
+				}
+				return c.liveCounters(ctx, store, budget.CounterQuery{Limit: l, Count: candidates, MostUsed: true})
+			})
+			return err
+		},
+	); err != nil {
+		return nil, err
+	}
+	byBudget := map[string][]LimitOverview{}
+	for i, l := range limits {
+		if saysNothing(l) && len(standings.set[l]) == 0 {
 			continue
 		}
-		for _, line := range e.Keys {
-			if line.Limit == c.Limit && line.Key == c.Key {
-				spent, charges = spent.Plus(line.Amount), charges+1
-			}
-		}
+		limit := LimitOverview{Limit: standings.limitOf(l, hasher), Config: l, Keys: s.survey.totals[l].Keys, RunsOut: s.runsOut[l]}
+		counters := standings.set.countersOf(l, live[i])
+		urgency := func(c Counter) float64 { return min(c.Fullness(), 1) + map[bool]float64{true: 1}[c.Refusing] }
+		slices.SortStableFunc(counters, func(a, b Counter) int { return cmp.Compare(urgency(b), urgency(a)) })
+		limit.UsedUp = len(where(counters, func(c Counter) bool { return urgency(c) >= 1 }))
+		limit.Fullest = slices.Clone(first(counters, fullestShown))
+		byBudget[l.Budget] = append(byBudget[l.Budget], limit)
 	}
-	if charges < fewestForPace {
-		return 0
+	overviews := make([]BudgetOverview, len(budgets))
+	for i, b := range budgets {
+		overviews[i] = BudgetOverview{budgetOf(b, standings.states[b.Name]), byBudget[b.Name]}
 	}
-	return min(spent, c.Used).Float() / span.Seconds()
-}
-
-func (e *Entry) charged() bool {
-	return e.Action == budget.ActionCharge && e.Outcome != budget.Refunded
-}
-
-// Who returns the origin that an entry is about or else, if it has one, its first key that names a caller.
-func (e Entry) Who() string {
-	for _, line := range e.Keys {
-		if e.Origin == "" && line.Key != "" && line.Key != e.Size {
-			return line.Name()
-		}
-	}
-	return e.Origin
-}
-
-func (c *Console) topCallers(entries []Entry, turnedAway map[string]map[string]int64) []Caller {
-	tally := map[[2]string]*Caller{}
-	caller := func(budgetName, name string) *Caller {
-		id := [2]string{budgetName, name}
-		if tally[id] == nil {
-			tally[id] = &Caller{Budget: budgetName, Name: name, Unlisted: c.unlisted(budgetName, name)}
-		}
-		return tally[id]
-	}
-	for i := range entries {
-		if e := &entries[i]; e.charged() {
-			caller(e.Budget, c.callerOf(e)).Charged++
-		}
-	}
-	for budgetName, origins := range turnedAway {
-		for name, n := range origins {
-			caller(budgetName, name).TurnedAway += n
-		}
-	}
-
-	// Unlisted origins have places of their own, so that busy listed ones cannot hide whom to list.
-	var top []Caller
-	places := map[bool]int{}
-	for _, caller := range slices.SortedFunc(maps.Values(tally), func(a, b *Caller) int {
-		return cmp.Or(cmp.Compare(b.Charged+b.TurnedAway, a.Charged+a.TurnedAway), cmp.Compare(a.Budget, b.Budget), cmp.Compare(a.Name, b.Name))
-	}) {
-		if places[caller.Unlisted]++; places[caller.Unlisted] <= callersShown {
-			top = append(top, *caller)
-		}
-	}
-	return top
-}
-
-// callerOf returns the origin of e if a limit counted it by that, and otherwise
-// its first key that comes from an address or a placeholder.
-func (c *Console) callerOf(e *Entry) (name string) {
-	for _, line := range e.Keys {
-		switch l := c.limit(e.Budget, line.Limit); {
-		case l == nil:
-		case l.Keeps(budget.ByOrigin) && e.Origin != "":
-			return e.Origin
-		case l.Hashed():
-			name = cmp.Or(name, line.Name())
-		}
-	}
-	return cmp.Or(name, e.Origin)
-}
-
-func (c *Console) unlisted(budgetName, name string) bool {
-	b, err := c.budget(budgetName)
-	if err != nil || !slices.ContainsFunc(b.Limits, func(l *budget.Limit) bool { return l.Keeps(budget.ByOrigin) }) {
-		return false
-	}
-	o, err := origin.Parse(name)
-	return err == nil && b.Bucket(nil, o) == origin.Unlisted
+	return overviews, nil
 }

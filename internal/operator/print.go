@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -12,6 +14,7 @@ import (
 	"github.com/go-json-experiment/json"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/origin"
 )
 
 // Decode reads an answer that was sent as JSON.
@@ -27,14 +30,6 @@ func Decode(data []byte, answer Answer) error {
 	})))
 }
 
-// Printable returns text as it is, or quoted if a terminal would act on any of it.
-func Printable(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsGraphic(r) || r == '\uFFFD' }) {
-		return strconv.QuoteToGraphic(text)
-	}
-	return text
-}
-
 // sheet prints sentences and aligned tables.
 type sheet struct{ *tabwriter.Writer }
 
@@ -42,27 +37,36 @@ func newSheet(w io.Writer) sheet { return sheet{tabwriter.NewWriter(w, 0, 0, 2, 
 
 func (s sheet) row(cells ...string) {
 	for i, cell := range cells {
-		cells[i] = Printable(cmp.Or(cell, "-"))
+		cells[i] = budget.Printable(cmp.Or(cell, "-"))
 	}
 	fmt.Fprintln(s, strings.Join(cells, "\t"))
 }
 
 func (s sheet) say(format string, args ...any) {
-	fmt.Fprintln(s, Printable(fmt.Sprintf(format, args...)))
+	fmt.Fprintln(s, budget.Printable(fmt.Sprintf(format, args...)))
+}
+
+// figure writes an amount so that a command takes it back: without its unit, unless it is a size in bytes.
+func figure(a budget.Amount, unit string) string {
+	if strings.EqualFold(unit, budget.UnitBytes) && a >= 1000*budget.One {
+		return a.In(unit)
+	}
+	return a.String()
 }
 
 func withUnit(a budget.Amount, unit string) string {
-	if a == budget.Unlimited {
-		unit = ""
+	if text := figure(a, unit); text != a.String() || a == budget.Unlimited {
+		return text
 	}
 	return strings.TrimSpace(a.String() + " " + unit)
 }
 
-func withRevealed(key, revealed string) string {
-	if revealed == "" {
-		return key
+// cell shows a revealed key beside its hash, which is what logs have.
+func (k CallerKey) cell() string {
+	if k.Revealed != "" {
+		return k.Key + " (" + k.Revealed + ")"
 	}
-	return key + " (" + revealed + ")"
+	return k.Label()
 }
 
 func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }
@@ -83,14 +87,18 @@ func (c Counter) cells() []string {
 	if c.ResetsAt != nil {
 		resets = stamp(*c.ResetsAt)
 	}
-	limit := c.Limit
-	if c.Shadow {
-		limit += " (shadow)"
-	}
 	return []string{
-		c.Budget, limit, withRevealed(c.Key, c.Revealed),
-		c.Used.String(), withUnit(c.Allowance, c.Unit), c.Remaining.String(), c.Window, resets,
+		c.Budget, c.Limit + noted(words([]bool{c.Shadow}, "shadow")), c.cell(), figure(c.Used, c.Unit),
+		withUnit(c.Allowance, c.Unit) + noted(words([]bool{c.Set != nil}, "set")),
+		figure(c.Remaining, c.Unit) + noted(words([]bool{c.Refusing}, "refusing")), c.Window, resets,
 	}
+}
+
+func noted(note string) string {
+	if note == "" {
+		return ""
+	}
+	return " (" + note + ")"
 }
 
 func (s sheet) counterHeader(more ...string) {
@@ -128,21 +136,26 @@ func (l *Limits) Print(w io.Writer) error {
 	s.row("BUDGET", "LIMIT", "BY", "FOR", "AMOUNT", "PER", "STATE", "TERMS")
 	for _, limit := range l.Limits {
 		per, rest := strings.TrimSpace(limit.Window+" "+limit.Timezone), ""
+		for _, line := range limit.Set {
+			s.row(limit.Budget, limit.Limit, limit.keptBy(), line.cell(), withUnit(line.Amount, limit.Unit), per, "set", "")
+		}
 		for _, line := range limit.For {
-			s.row(limit.Budget, limit.Limit, limit.KeptBy(), withRevealed(line.Key, line.Revealed), withUnit(line.Amount, limit.Unit), per, "", "")
+			s.row(limit.Budget, limit.Limit, limit.keptBy(), line.cell(), withUnit(line.Amount, limit.Unit), per, "", "")
+		}
+		if len(limit.By) > 0 && len(limit.Set)+len(limit.For) > 0 {
 			rest = "any other"
 		}
-		s.row(limit.Budget, limit.Limit, limit.KeptBy(), rest, withUnit(limit.Amount, limit.Unit), per,
+		s.row(limit.Budget, limit.Limit, limit.keptBy(), rest, withUnit(limit.Amount, limit.Unit), per,
 			words([]bool{limit.Refusing, limit.Shadow}, "refusing", "shadow"), limit.Terms.String())
 	}
 	if l.StoreError != "" {
-		s.say("Pauses, refusals and hashed keys are not shown: %s", l.StoreError)
+		s.say("Pauses, refusals, set amounts and hashed keys are not shown: %s", l.StoreError)
 	}
 	return s.Flush()
 }
 
-// KeptBy returns the limit's dimensions as a config has them.
-func (l Limit) KeptBy() string { return strings.Trim(fmt.Sprint(l.By), "[]") }
+// keptBy returns the limit's dimensions as a config has them.
+func (l Limit) keptBy() string { return strings.Trim(fmt.Sprint(l.By), "[]") }
 
 // Print implements Answer.
 func (e *Explanation) Print(w io.Writer) error {
@@ -165,7 +178,7 @@ func (e *Explanation) Print(w io.Writer) error {
 		s.counterHeader("COST", "VERDICT")
 	}
 	for _, d := range e.Counters {
-		s.row(append(d.cells(), d.Cost.String(), d.Verdict)...)
+		s.row(append(d.cells(), figure(d.Cost, d.Unit), d.Verdict)...)
 	}
 	for _, note := range e.Notes {
 		s.say("%s", note)
@@ -178,33 +191,40 @@ func (j *Journal) Print(w io.Writer) error {
 	s := newSheet(w)
 	if len(j.Entries) == 0 {
 		s.say("No entries.")
-	} else {
-		s.row("TIME", "BUDGET", "ACTION", "ORIGIN", "SIZE", "COST", "OUTCOME", "STATUS", "REQUEST", "KEYS")
 	}
-	for _, e := range j.Entries {
-		var keys []string
+	s.entries(j.Entries)
+	return s.Flush()
+}
+
+func (s sheet) entries(entries []Entry) {
+	if len(entries) > 0 {
+		s.row("TIME", "BUDGET", "ACTION", "ORIGIN", "SIZE", "COST", "OUTCOME", "STATUS", "REQUEST", "KEYS", "DETAILS")
+	}
+	for _, e := range entries {
+		var keys, details []string
 		for _, line := range e.Keys {
 			if line.Key != "" {
-				keys = append(keys, line.Limit+"="+withRevealed(line.Key, line.Revealed))
+				keys = append(keys, line.Limit+"="+line.cell())
 			} else if e.Action != budget.ActionCharge {
 				keys = append(keys, line.Limit)
 			}
 		}
-		status := ""
+		for _, name := range slices.Sorted(maps.Keys(e.Details)) {
+			details = append(details, name+"="+e.Details[name])
+		}
+		var from, cost, status string
+		if e.Origin != "" {
+			from = origin.Name(e.Origin)
+		}
+		if e.HasCost() {
+			cost = withUnit(e.Cost, e.Unit)
+		}
 		if e.Status != 0 {
 			status = strconv.Itoa(e.Status)
 		}
-		s.row(stamp(e.Time), e.Budget, string(e.Action), e.Origin, e.Size, e.Price(), string(e.Outcome), status, e.RequestID, strings.Join(keys, " "))
+		s.row(stamp(e.Time), e.Budget, string(e.Action), from, e.Size, cost, string(e.Outcome), status, e.RequestID,
+			strings.Join(keys, " "), strings.Join(details, " "))
 	}
-	return s.Flush()
-}
-
-// Price returns the cost with its unit, or nothing for an entry that has none.
-func (e Entry) Price() string {
-	if e.Action == budget.ActionPause || e.Action == budget.ActionResume {
-		return ""
-	}
-	return withUnit(e.Cost, e.Unit)
 }
 
 // Print implements Answer.
@@ -226,6 +246,17 @@ func (h *History) Print(w io.Writer) error {
 func (c *Change) Print(w io.Writer) error {
 	s := newSheet(w)
 	switch {
+	case c.Freed:
+		s.say("Limit %s admits requests again. The counters that the repair saved still count.", c.Limit)
+		return s.Flush()
+	case c.Repeated:
+		s.say("A grant with this id was made before, so nothing changed.")
+	case c.Action == budget.ActionUnset:
+		s.say("The config's amount applies.")
+	case c.Action == budget.ActionSet && c.Allowance == 0:
+		s.say("Blocked, until the amount is set again or unset.")
+	case c.Action == budget.ActionSet && c.Set != nil:
+		s.say("Set to %s, until it is set again or unset.", withUnit(*c.Set, c.Unit))
 	case c.Granted != nil:
 		s.say("Granted %s.", withUnit(*c.Granted, c.Unit))
 	case c.Cleared != nil && *c.Cleared > 0:

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -23,6 +24,91 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/operator"
 	"github.com/caddy-budget/caddy-budget/internal/operator/operatortest"
 )
+
+// gatheringStore lets the calls of one kind go on only when there are want of them at once.
+type gatheringStore struct {
+	budget.Store
+	t     *testing.T
+	want  int
+	mu    sync.Mutex
+	calls map[string]int
+	full  map[string]chan struct{}
+}
+
+func (s *gatheringStore) gather(kind, budgetName string) {
+	if !strings.HasPrefix(budgetName, "b") {
+		return
+	}
+	s.mu.Lock()
+	if s.full[kind] == nil {
+		s.full[kind] = make(chan struct{})
+	}
+	full := s.full[kind]
+	if s.calls[kind]++; s.calls[kind] == s.want {
+		close(full)
+	}
+	s.mu.Unlock()
+	if !s.t.Failed() {
+		select {
+		case <-full:
+		case <-time.After(time.Minute):
+			s.t.Errorf("the calls of %s wait for each other, so their round trips add up", kind)
+		}
+	}
+}
+
+func (s *gatheringStore) State(ctx context.Context, name string) (budget.State, error) {
+	s.gather("State", name)
+	return s.Store.State(ctx, name)
+}
+
+func (s *gatheringStore) Peek(ctx context.Context, r *budget.Request, freshness budget.Freshness) error {
+	s.gather("Peek", r.Budget)
+	return s.Store.Peek(ctx, r, freshness)
+}
+
+func (s *gatheringStore) Memo(ctx context.Context, name, memo string) (string, error) {
+	s.gather("Memo", name)
+	return s.Store.Memo(ctx, name, memo)
+}
+
+func (s *gatheringStore) History(ctx context.Context, name string, since budget.Micros) ([]budget.Hour, error) {
+	s.gather("History", name)
+	return s.Store.History(ctx, name, since)
+}
+
+func (s *gatheringStore) Counters(ctx context.Context, q budget.CounterQuery) ([]budget.Counter, error) {
+	s.gather("Counters", q.Limit.Budget)
+	return s.Store.Counters(ctx, q)
+}
+
+func TestAllBudgetsAreAskedAtOnce(t *testing.T) {
+	g := operatortest.New(t)
+	for i := range 100 {
+		day := budget.CalendarWindow(budget.Day, time.UTC)
+		g.More = append(g.More, &budget.Budget{Name: fmt.Sprint("b", i), Limits: []*budget.Limit{
+			{Name: "each", Amount: budget.One, Window: day, By: []budget.Dimension{budget.ByOrigin}}, {Name: "all", Amount: budget.One, Window: day},
+		}})
+	}
+	store := g.Start().Store
+	inParallel(len(g.More), func(i int) { g.Spend(g.More[i], 1, call{}) })
+	for name, view := range map[string]func(){
+		"scrape": func() { scrape(t, g) },
+		"usage":  func() { ask(t, g, "usage") },
+		"dashboard": func() {
+			(&dashboard.Dashboard{Consult: g.Consult}).ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil))
+		},
+	} {
+		gathering := &gatheringStore{Store: store, t: t, want: len(g.More), calls: map[string]int{}, full: map[string]chan struct{}{}}
+		g.Store = gathering
+		view()
+		for _, kind := range []string{"State", "Peek", "Counters"} {
+			if n := gathering.calls[kind]; n != len(g.More) {
+				t.Errorf("%s calls %s %d times for %d budgets", name, kind, n, len(g.More))
+			}
+		}
+	}
+}
 
 // Run these with: go test ./internal/operator -run '^$' -bench . -benchtime 5x
 
@@ -62,7 +148,8 @@ func inParallel(n int, do func(i int)) {
 
 func timeEverything(b *testing.B, g *operatortest.Gateway, name, target string) {
 	for _, c := range [][2]string{
-		{"usage", "usage"}, {"usage-top", "usage?top=20"}, {"usage-largest-page", "usage?count=50000"}, {"limits", "limits"},
+		{"usage", "usage"}, {"usage-top", "usage?top=20"}, {"usage-largest-page", "usage?count=50000"}, {"usage-all", "usage?count=50000&all=true"},
+		{"status", "status"}, {"report", "report"}, {"limits", "limits"},
 		{"explain", `explain {"budget": "` + name + `"}`}, {"journal", "journal"}, {"journal-of-a-quiet-budget", "journal?budget=wallet"},
 		{"history", "history"}, {"grant", "grant {" + target + `, "amount": 1}`}, {"reset", "reset {" + target + "}"},
 		{"resume", `resume {"budget": "wallet"}`},
@@ -86,14 +173,16 @@ func timeEverything(b *testing.B, g *operatortest.Gateway, name, target string) 
 		}
 		return nil
 	})
-	timeBesideRequests(b, g, "dashboard", func() (err error) {
-		d := dashboard.Dashboard{Load: func(ctx context.Context) (o *operator.Overview, _ error) {
-			o, err = g.Overview(ctx, g.Store, g.Now(), nil)
-			return o, err
-		}}
-		d.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil))
-		return err
-	})
+	for page, target := range map[string]string{"dashboard": "/", "dashboard-search": "/?find=7"} {
+		timeBesideRequests(b, g, page, func() error {
+			w := httptest.NewRecorder()
+			(&dashboard.Dashboard{Consult: g.Consult}).ServeHTTP(w, httptest.NewRequest(http.MethodGet, target, nil))
+			if w.Code != http.StatusOK {
+				return errors.New("the page failed")
+			}
+			return nil
+		})
+	}
 	timeBesideRequests(b, g, "idle", func() error {
 		time.Sleep(200 * time.Millisecond)
 		return nil

@@ -1,6 +1,7 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -14,35 +15,72 @@ type Target struct {
 	Budget, Limit, Key string
 }
 
-// Change is a counter after a grant or a reset.
+// Change is a counter after an operator has changed it.
 type Change struct {
+	Action budget.Action `json:"action"`
 	Counter
-	Granted *budget.Amount `json:"granted,omitempty"`
-	Cleared *budget.Amount `json:"cleared,omitempty"`
+	// Granted is 0 if the grant was Repeated: one with the same id came before.
+	Granted  *budget.Amount `json:"granted,omitempty"`
+	Repeated bool           `json:"repeated,omitempty"`
+	Cleared  *budget.Amount `json:"cleared,omitempty"`
+	// Freed says that a reset freed every key of a limit that a repair had left used up.
+	Freed bool `json:"freed,omitempty"`
 }
 
-// Grant gives a counter more room, until its calendar window resets or for one
-// length of a rolling one.
-func (c *Console) Grant(ctx context.Context, store budget.Store, t Target, amount budget.Amount) (*Change, error) {
-	charge, err := c.find(ctx, store, t)
+// maxGrantID bounds the text that the ledger keeps for each grant.
+const maxGrantID = 255
+
+// Grant gives a counter more room, for as long as a charge made now would count.
+// It does so once for each id that is not empty.
+func (c *Console) Grant(ctx context.Context, store budget.Store, t Target, amountText, id string) (*Change, error) {
+	charge, err := c.find(ctx, store, t, (*budget.Limit).NeedUse)
+	if err != nil {
+		return nil, err
+	}
+	amount, err := parseAmount(cmp.Or(amountText, "0"), charge.Limit.Unit)
 	switch {
 	case err != nil:
 		return nil, err
 	case amount == 0 || amount == budget.Unlimited:
-		return nil, invalid("a grant needs an amount above 0 that is not unlimited, like 5 or 0.5")
-	case charge.Amount == budget.Unlimited:
+		return nil, invalid("a grant needs an amount above 0, like 5 or 0.5, and not negative or unlimited")
+	case len(id) > maxGrantID:
+		return nil, invalid("the id is longer than %d bytes", maxGrantID)
+	}
+	before, err := peek(ctx, store, charge)
+	if err != nil {
+		return nil, err
+	}
+	if before.Key == charge.Key && before.Amount == budget.Unlimited {
 		return nil, invalid("limit %s is unlimited for this key, so there is nothing to grant", t.Limit)
 	}
 	charge.Cost = amount
-	if _, err := store.Grant(ctx, &charge, ""); err != nil {
+	granted, err := store.Grant(ctx, &charge, id)
+	if err != nil {
 		return nil, err
 	}
-	return &Change{Counter: counterOfCharge(&charge), Granted: &amount}, nil
+	if !granted {
+		amount = 0
+	}
+	change := changeOf(budget.ActionGrant, &charge)
+	change.Granted, change.Repeated, change.Set = &amount, !granted, counterOfCharge(&before).Set
+	return change, nil
 }
 
-// Reset clears a counter's use, and keeps its grants.
+// Reset clears a counter's use, and keeps its grants. Without a key, it frees
+// all keys of a limit that a repair has left used up, and clears no use.
 func (c *Console) Reset(ctx context.Context, store budget.Store, t Target) (*Change, error) {
-	charge, err := c.find(ctx, store, t)
+	if l := c.limit(t.Budget, t.Limit); l != nil && t.Key == "" && hasKeys(l) {
+		state, err := readState(ctx, store, c.byName[t.Budget])
+		if err != nil {
+			return nil, err
+		}
+		if state.lost[l] {
+			charge := budget.Charge{Limit: l, Amount: l.Amount}
+			err := store.Reset(ctx, &charge)
+			return &Change{Action: budget.ActionReset, Counter: counterOfCharge(&charge), Freed: true}, err
+		}
+	}
+	charge, err := c.find(ctx, store, t, (*budget.Limit).NeedUse)
 	if err != nil {
 		return nil, err
 	}
@@ -57,10 +95,56 @@ func (c *Console) Reset(ctx context.Context, store budget.Store, t Target) (*Cha
 	if err := store.Reset(ctx, &charge); err != nil {
 		return nil, err
 	}
-	return &Change{Counter: counterOfCharge(&charge), Cleared: &before.Used}, nil
+	change := changeOf(budget.ActionReset, &charge)
+	change.Cleared, change.Set = &before.Standing.Used, counterOfCharge(&before).Set
+	return change, nil
 }
 
-func (c *Console) find(ctx context.Context, store budget.Store, t Target) (budget.Charge, error) {
+// Set gives a counter an amount that wins over the config's.
+func (c *Console) Set(ctx context.Context, store budget.Store, t Target, amountText string) (*Change, error) {
+	charge, err := c.find(ctx, store, t, (*budget.Limit).NeedCounters)
+	if err != nil {
+		return nil, err
+	}
+	if amountText == "" {
+		return nil, invalid("set needs an amount, like 5, 0 or unlimited; to return to the config's, use unset or the amount null")
+	}
+	amount, err := parseAmount(amountText, charge.Limit.Unit)
+	if err == nil {
+		err = store.SetAmount(ctx, &charge, &amount)
+	}
+	if err != nil {
+		return nil, err
+	}
+	charge.SetAmount(amount)
+	return changeOf(budget.ActionSet, &charge), nil
+}
+
+// Unset returns a counter to the config's amount.
+func (c *Console) Unset(ctx context.Context, store budget.Store, t Target) (*Change, error) {
+	charge, err := c.find(ctx, store, t, (*budget.Limit).NeedCounters)
+	if err == nil {
+		err = store.SetAmount(ctx, &charge, nil)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return changeOf(budget.ActionUnset, &charge), nil
+}
+
+func changeOf(action budget.Action, charge *budget.Charge) *Change {
+	return &Change{Action: action, Counter: counterOfCharge(charge)}
+}
+
+// peek returns the charge as the store judges it now.
+func peek(ctx context.Context, store budget.Store, charge budget.Charge) (budget.Charge, error) {
+	r := budget.Request{Budget: charge.Limit.Budget, Charges: []budget.Charge{charge}}
+	err := store.Peek(ctx, &r, budget.Current)
+	return r.Charges[0], err
+}
+
+// find returns a charge of nothing to a counter, if its limit has what a change needs.
+func (c *Console) find(ctx context.Context, store budget.Store, t Target, need func(*budget.Limit) error) (budget.Charge, error) {
 	b, err := c.budget(t.Budget)
 	if err != nil {
 		return budget.Charge{}, err
@@ -69,8 +153,8 @@ func (c *Console) find(ctx context.Context, store budget.Store, t Target) (budge
 	if l == nil {
 		return budget.Charge{}, unknownLimit([]*budget.Budget{b}, t.Limit)
 	}
-	if !counts(l) {
-		return budget.Charge{}, invalid("limit %s caps each request and has no counter; change its amount in the config", l.Name)
+	if err := need(l); err != nil {
+		return budget.Charge{}, invalid("%v", err)
 	}
 	hasher, err := store.Hasher(ctx)
 	if err != nil {
@@ -103,14 +187,24 @@ func (c *Console) SetPaused(ctx context.Context, store budget.Store, name string
 		}
 		budgets = []*budget.Budget{b}
 	}
-	pause := &Pause{Budgets: []string{}, Paused: paused}
-	for _, b := range budgets {
-		if err := store.SetPaused(ctx, b.Name, paused); err != nil {
-			return nil, err
+	names, err := each(budgets, func(b *budget.Budget) (string, error) {
+		err := store.SetPaused(ctx, b.Name, paused)
+		if err == nil && !paused {
+			err = restoreTrust(ctx, store, b.Name)
 		}
-		pause.Budgets = append(pause.Budgets, b.Name)
+		return b.Name, err
+	})
+	return &Pause{Budgets: names, Paused: paused}, err
+}
+
+// restoreTrust lets a budget believe claims of payment again.
+func restoreTrust(ctx context.Context, store budget.Store, name string) error {
+	memo, err := store.Memo(ctx, name, budget.DistrustMemo)
+	if err == nil && memo != "" {
+		// If the memo has just changed, another false claim was served, and that one stands.
+		_, err = store.SwapMemo(ctx, name, budget.DistrustMemo, memo, "", 0)
 	}
-	return pause, nil
+	return err
 }
 
 // Backup writes a consistent copy of the ledger.
