@@ -69,10 +69,16 @@ type sender struct {
 	unrecorded *answer
 }
 
-func (s *sender) post(m message, fromRecord bool) {
+func (n *Notifier) post(s *sender, m message, fromRecord bool) {
 	posting, webhook := make(chan *answer, 1), s.webhook
 	s.posting, s.fromRecord = posting, fromRecord
-	go func() { posting <- webhook.post(context.Background(), m) }()
+	go func() {
+		posting <- webhook.post(context.Background(), m)
+		select {
+		case n.answered <- struct{}{}:
+		default:
+		}
+	}()
 }
 
 // wait returns once the message on its way, if any, has been answered.
@@ -151,7 +157,7 @@ func (n *Notifier) scheduled(u *update, starts map[*sender]message) {
 		s := n.sender(w)
 		s.unrecorded, waiting = nil, waiting+len(u.queue(w).Messages)
 		if m, ok := starts[s]; ok {
-			s.post(m, true)
+			n.post(s, m, true)
 		}
 	}
 	n.waiting.Store(int64(waiting))
@@ -173,7 +179,7 @@ func (n *Notifier) sendDirect(c *Config, now time.Time) {
 	for _, w := range c.Webhooks {
 		s := n.sender(w)
 		if s.direct.trim(now); !n.closed && s.posting == nil && s.direct.ready(now) {
-			s.post(s.direct.Messages[0], false)
+			n.post(s, s.direct.Messages[0], false)
 		}
 	}
 }

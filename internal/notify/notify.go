@@ -69,6 +69,8 @@ type Notifier struct {
 	config  atomic.Pointer[Config]
 	start   sync.Once
 	waiting atomic.Int64
+	// answered wakes the notifier, so that a crash has little time to repeat a message that has arrived.
+	answered chan struct{}
 
 	mu       sync.Mutex // held during a step, and guards the rest
 	closed   bool
@@ -81,7 +83,10 @@ type Notifier struct {
 // Configure puts a config in force.
 func (n *Notifier) Configure(c *Config) {
 	n.config.Store(c)
-	n.start.Do(func() { go n.run() })
+	n.start.Do(func() {
+		n.answered = make(chan struct{}, 1)
+		go n.run()
+	})
 }
 
 // Withdraw ends the use of c and its store, unless another config has replaced it.
@@ -92,7 +97,11 @@ func (n *Notifier) Waiting() int { return int(n.waiting.Load()) }
 
 func (n *Notifier) run() {
 	var last *Config
-	for range time.Tick(tick) {
+	for ticks := time.Tick(tick); ; {
+		select {
+		case <-ticks:
+		case <-n.answered:
+		}
 		n.mu.Lock()
 		closed, c := n.closed, n.config.Load()
 		if c != last {
