@@ -85,10 +85,21 @@ func (b tab) wantState(level, headline string) {
 		`document.getElementById("icon").href.includes("c22a30") == `+fmt.Sprint(level == "trouble"))
 }
 
+// click returns a click of the mouse in the middle of something.
+func (b tab) click(selector string) chromedp.Action[chromedp.Void] {
+	b.t.Helper()
+	var x, y float64
+	middle := b.evaluate(`(box => [box.x + box.width / 2, box.y + box.height / 2].join(" "))(document.querySelector('` + selector + `').getClientRects()[0])`)
+	if _, err := fmt.Sscan(middle, &x, &y); err != nil {
+		b.t.Fatal(err)
+	}
+	return chromedp.MouseClickXY(x, y)
+}
+
 // follow clicks on something that loads another page.
 func (b tab) follow(selector string) {
 	b.t.Helper()
-	if _, err := chromedp.RunResponse(b.browser, chromedp.Click(selector)); err != nil {
+	if _, err := chromedp.RunResponse(b.browser, b.click(selector)); err != nil {
 		b.t.Fatal(err)
 	}
 }
@@ -251,11 +262,11 @@ func TestAKeyIsFoundAndSteeredFromTheDashboard(t *testing.T) {
 	c.MustRun("budget", "grant", "pool", "allowance", page.text(`#budget-pool .meter .key`), "1")
 	wantRoom(t, 1, acquire)
 
-	page.do(chromedp.SendKeys("input[name=find]", "bücher.example"))
+	page.do(page.click("input[name=find]"), chromedp.KeyEvent("bücher.example"))
 	page.follow("form button")
 	page.follow(".meter a")
 	wantWords(t, page.text("#standing"), "3 of 3 requests", "refusing until")
-	page.do(chromedp.Click(".command button"))
+	page.do(page.click(".command button"))
 	page.want(`document.querySelector(".command button").textContent == "Copied"`)
 	docsRun(t, c, page.text(".command code"))
 	wantRoom(t, 3, acquire)
@@ -269,7 +280,8 @@ func TestARefreshKeepsTheReadersPlace(t *testing.T) {
 	c := harness.Start(t, harness.Site("budget_dashboard /page open\nbudget api {\nlimit each 5 per day {\nby {header.Key}\n}\nceiling 19\n}\nrespond ok"))
 	repeat(t, 10, 200, func(i int) harness.Response { return c.Get("/", fmt.Sprint("Key: ", i%2)) })
 	page := openTab(t, c.URL+"/page", 320)
-	page.do(chromedp.Focus("#day-summary"), chromedp.KeyEvent(kb.Enter))
+	page.evaluate(`document.getElementById("day-summary").focus()`)
+	page.do(chromedp.KeyEvent(kb.Enter))
 	const place = `Math.round(document.getElementById("limit-api/ceiling").getBoundingClientRect().top / 3)`
 	page.evaluate(`scrollBy(0, document.getElementById("limit-api/ceiling").getBoundingClientRect().top - 21)`)
 	before, scrolled := page.evaluate(place), page.evaluate("scrollY")
