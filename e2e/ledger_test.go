@@ -196,7 +196,7 @@ func TestARepairedLedgerIsUsedUpWhereCountersWereLostUntilItIsReset(t *testing.T
 	c.WaitLog(`"error"`, "caddy budget repair")
 
 	repaired := filepath.Join(c.Dir, "repaired.db")
-	wantWords(t, c.MustRun("budget", "repair", damaged, repaired), "calls")
+	wantWords(t, c.MustRun("budget", "repair", damaged, repaired), "used up")
 	replaceFile(t, c.LedgerPath(), mustRead(t, repaired))
 	awaitLedger(t, c)
 	wantRoom(t, 0, getting(c, "/", "X-Key: ann"))

@@ -3,6 +3,7 @@ package e2e
 import (
 	"bytes"
 	"encoding/binary"
+	"fmt"
 	"testing"
 	"time"
 
@@ -141,4 +142,33 @@ func TestWaitingExactlyRetryAfterSucceeds(t *testing.T) {
 			c.Get("/").Want(t, 200)
 		}
 	}
+}
+
+func TestAMonthFromADayEndsOnThatDay(t *testing.T) {
+	t.Parallel()
+	// A day that is neither today nor tomorrow, so that midnight during the test changes nothing.
+	end := time.Now().UTC().Truncate(24*time.Hour).AddDate(0, 0, 10)
+	c := serveGeneral(t, fmt.Sprint("limit calls 1 per month from ", end.Day()))
+	wantRoom(t, 1, getting(c, "/")).Want(t, 429, "resets_at", end.Format(time.RFC3339))
+}
+
+func TestACrashFreesConcurrentRoomAndKeepsWhatNeverResets(t *testing.T) {
+	t.Parallel()
+	pool := harness.NewPool(t)
+	c := harness.Start(t, guardedSite("api", "limit parallel 1 concurrent\nlimit lifetime 3 per ever", pool.Addr))
+	release := pool.Hold()
+	held := inBackground(acquiring(c, "", "small"))
+	pool.WaitDeliveries(1)
+	c.Acquire("", "small").Want(t, 429, "limit", "parallel")
+	c.Crash()
+	release()
+	held()
+	for range 2 {
+		c.Acquire("", "small").Want(t, 200)
+		harness.Eventually(t, "the room is free", func() bool { return fmt.Sprint(leftOf(t, c, "parallel").Used) == "0" })
+	}
+	if r := c.Acquire("", "small"); r.Status/100 != 4 || r.Field("limit") != "lifetime" {
+		t.Fatalf("the fourth call got %v", r)
+	}
+	wantDelivered(t, pool, 3)
 }

@@ -112,9 +112,3 @@ func (d *Decoder) Entry() Entry {
 	}
 	return entry
 }
-
-// SkipEntry passes over a journal entry, and returns its time and budget.
-func (d *Decoder) SkipEntry() (at Micros, budget []byte) {
-	e := d.Entry()
-	return e.At, []byte(e.Budget)
-}
