@@ -35,14 +35,13 @@ type Body struct {
 	mu     sync.Mutex
 	source Interrupter // nil once the start has arrived
 	data   []byte
-	// pieces is what is sent: data, or what stands in for it.
-	pieces   [][]byte
-	onePiece [1][]byte
+	// replaced, if set, is sent in place of data.
+	replaced *[][]byte
 	gone     bool
 
-	// rest is nil if the body is whole.
-	rest  io.Reader
 	probe [1]byte
+	// rest is nil if the body is whole.
+	rest io.Reader
 }
 
 // Interrupter can make a read that is waiting fail soon.
@@ -65,8 +64,7 @@ func (p *Pool) Hold(src io.Reader, announced, limit int64, source Interrupter) (
 		recycle(data)
 		return b, ErrNoRoom
 	}
-	b.data, b.onePiece[0], b.pieces = data, data, b.onePiece[:]
-	if err == io.EOF && len(extra) == 0 {
+	if b.data = data; err == io.EOF && len(extra) == 0 {
 		return b, nil
 	}
 	if b.rest = io.MultiReader(bytes.NewReader(extra), src); err == io.EOF {
@@ -127,7 +125,7 @@ func (b *Body) dropLocked() {
 	if b.pins.Load() == 0 {
 		recycle(b.data)
 	}
-	b.data, b.pieces, b.onePiece[0], b.gone = nil, nil, nil, true
+	b.data, b.replaced, b.gone = nil, nil, true
 }
 
 // Release gives the memory back. What has not been read of the start by then is lost.
@@ -148,10 +146,10 @@ func (b *Body) Pin() ([]byte, bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.pins.Add(1)
-	if b.state.Store(held); len(b.pieces) == 1 {
-		return b.pieces[0], true
+	if b.state.Store(held); b.replaced != nil {
+		return bytes.Join(*b.replaced, nil), true
 	}
-	return bytes.Join(b.pieces, nil), !b.gone
+	return b.data, !b.gone
 }
 
 // Unpin undoes one Pin.
@@ -162,14 +160,23 @@ func (b *Body) Unpin() { b.pins.Add(-1) }
 func (b *Body) Replace(pieces [][]byte) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.pieces = pieces
+	b.replaced = &pieces
+}
+
+// piecesLocked returns what is sent. Room spares it an allocation.
+func (b *Body) piecesLocked(room *[1][]byte) [][]byte {
+	if b.replaced != nil {
+		return *b.replaced
+	}
+	room[0] = b.data
+	return room[:]
 }
 
 // Len returns the length of what is held.
 func (b *Body) Len() (n int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, piece := range b.pieces {
+	for _, piece := range b.piecesLocked(new([1][]byte)) {
 		n += int64(len(piece))
 	}
 	return n
@@ -223,9 +230,9 @@ func (r *Reader) readStart(p []byte) (n int, err error) {
 	if b.gone {
 		return 0, ErrNoRoom
 	}
-	for ; r.piece < len(b.pieces); r.piece, r.offset = r.piece+1, 0 {
-		copied := copy(p[n:], b.pieces[r.piece][r.offset:])
-		if n, r.offset = n+copied, r.offset+copied; r.offset < len(b.pieces[r.piece]) {
+	for pieces := b.piecesLocked(new([1][]byte)); r.piece < len(pieces); r.piece, r.offset = r.piece+1, 0 {
+		copied := copy(p[n:], pieces[r.piece][r.offset:])
+		if n, r.offset = n+copied, r.offset+copied; r.offset < len(pieces[r.piece]) {
 			return n, nil
 		}
 	}

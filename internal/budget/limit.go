@@ -10,8 +10,8 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/origin"
 )
 
-// Dimension is one thing that a limit keeps separate counters by. ByIP and
-// placeholders have values that may be personal or secret. Any other name than
+// Dimension is one thing that a limit keeps separate counters by. ByIP,
+// ByAccount and placeholders have values that may be personal or secret. Any other name than
 // those below is an API's own, such as "model"; a limit has at most one of these.
 type Dimension string
 
@@ -20,11 +20,14 @@ const (
 	ByOrigin        Dimension = "origin"
 	BySize          Dimension = "size"
 	ByIP            Dimension = "ip"
+	ByAccount       Dimension = "account" // of a signed key
 	ByAuthorization Dimension = "{http.request.header.Authorization}"
 )
 
 // Hashed reports whether the dimension's values are stored as hashes.
-func (d Dimension) Hashed() bool { return d == ByIP || strings.Contains(string(d), "{") }
+func (d Dimension) Hashed() bool {
+	return d == ByIP || d == ByAccount || strings.Contains(string(d), "{")
+}
 
 // open reports whether the dimension has values that the config does not list.
 func (d Dimension) open() bool { return d != ByOrigin && d != BySize }

@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"strconv"
 	"strings"
 	"time"
 
@@ -23,6 +22,8 @@ const (
 	slowestBody  = 8 << 10
 	// duplexPatience is how long a body that may be one half of a stream is waited for.
 	duplexPatience = time.Second
+	// unwantedPatience is how long the body of a request that is refused is waited for.
+	unwantedPatience = 250 * time.Millisecond
 	// smallBody is the most that is read without first asking whether there is room.
 	smallBody = 16 << 10
 )
@@ -178,19 +179,12 @@ func (b *requestBody) release(failed bool) {
 func (b *requestBody) answer(w http.ResponseWriter, answer *refusal.Answer, reader refusal.Reader) {
 	switch {
 	case b.r.ProtoMajor != 1 || b.whole():
-		answer.Write(w, reader)
 	case b.held != nil || b.mayBeLarge():
 		closeGently(w)
-		answer.Write(w, reader)
-	default: // the connection is worth keeping, so the body is read afterwards
-		control := http.NewResponseController(w)
-		_ = control.EnableFullDuplex() // without it, the answer only comes later
-		w.Header().Set("Content-Length", strconv.Itoa(len(answer.Body)))
-		answer.Write(w, reader)
-		_ = control.Flush()
-		defer b.shared.Host.LimitStalls(b.r, bodyPatience, slowestBody)()
-		_, _ = io.Copy(io.Discard, b.r.Body)
+	default: // the connection is worth keeping, if the body comes at once
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(unwantedPatience)) // without one, the answer only comes later
 	}
+	answer.Write(w, reader)
 }
 
 // closeGently closes a connection after the answer in such a way that a caller who

@@ -15,7 +15,7 @@ const (
 
 	deviceDays = 30
 	// byAccount has a licence's account or a device's hash for its value.
-	byAccount budget.Dimension = "account"
+	byAccount = budget.ByAccount
 )
 
 // Tier is the terms on which some accounts get keys. Its amounts are whole
