@@ -48,11 +48,6 @@ type outcome struct {
 	err    error
 }
 
-// New is ForNode for a node that has one budget.
-func New(b *budget.Budget, get Get, report func(budget.Event)) budget.Reconciler {
-	return ForNode(func() []*budget.Budget { return []*budget.Budget{b} }, get, report)
-}
-
 // ForNode returns a reconciler of the Bee that get asks. doors returns every budget
 // in front of that node; outside entries go to the first by name. report is told
 // of them, and of a low wallet.
