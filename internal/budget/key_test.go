@@ -145,6 +145,14 @@ func TestAForLineThatCanNeverFitIsAnError(t *testing.T) {
 	}
 }
 
+func TestADimensionIsHashedUnlessItIsKnownToBePublic(t *testing.T) {
+	for d, want := range map[Dimension]bool{ByIP: true, "{a}": true, "account": true, ByOrigin: false, BySize: false, ByModel: false, ByBuyer: false} {
+		if d.Hashed() != want {
+			t.Errorf("%s is hashed: %t, want %t", d, !want, want)
+		}
+	}
+}
+
 func TestAnAPIsDimensionIsPlainAndMayHoldABar(t *testing.T) {
 	h := NewHasher([]byte("secret"))
 	b, l := forLimit(t, []Dimension{"model", ByIP})

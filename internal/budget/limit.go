@@ -13,6 +13,8 @@ import (
 // Dimension is one thing that a limit keeps separate counters by. ByIP,
 // ByAccount and placeholders have values that may be personal or secret. Any other name than
 // those below is an API's own, such as "model"; a limit has at most one of these.
+// Dimension is one thing that a limit keeps separate counters by. Its values
+// are taken to be personal or secret, unless it is one of the few that are known not to be.
 type Dimension string
 
 // The dimensions that are treated specially.
@@ -22,17 +24,19 @@ const (
 	ByIP            Dimension = "ip"
 	ByAccount       Dimension = "account" // of a signed key
 	ByAuthorization Dimension = "{http.request.header.Authorization}"
+
+	// An API adds one of these. Their values are few and public, and may hold any character.
+	ByModel Dimension = "model"
+	ByBuyer Dimension = "buyer"
 )
 
 // Hashed reports whether the dimension's values are stored as hashes.
-func (d Dimension) Hashed() bool {
-	return d == ByIP || d == ByAccount || strings.Contains(string(d), "{")
-}
+func (d Dimension) Hashed() bool { return d.open() && !d.fromAPI() }
 
 // open reports whether the dimension has values that the config does not list.
 func (d Dimension) open() bool { return d != ByOrigin && d != BySize }
 
-func (d Dimension) fromAPI() bool { return d.open() && !d.Hashed() }
+func (d Dimension) fromAPI() bool { return d == ByModel || d == ByBuyer }
 
 // Normalize gives all spellings of one caller the same value.
 func (d Dimension) Normalize(value string) string {
