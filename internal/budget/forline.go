@@ -2,6 +2,7 @@ package budget
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -213,6 +214,22 @@ func (l *Limit) AmountOf(amounts map[string]Amount, key, revealed string) Amount
 		return amount
 	}
 	return l.Amount
+}
+
+// RecallAmount corrects a charge from ParseKey whose key was given as a hash. Only
+// its counter in the store knows which pattern such a key fits.
+func (c *Charge) RecallAmount(ctx context.Context, store Store, h *Hasher) error {
+	l := c.Limit
+	if len(l.shapes) == 0 || !l.Hashed() || c.Listed || c.Revealed != "" || !l.Window.HasCounters() {
+		return nil
+	}
+	amounts := l.Amounts(h)
+	counters, err := store.Counters(ctx, CounterQuery{Limit: l, Amounts: amounts, Count: 1, Containing: c.Key})
+	if len(counters) == 1 && counters[0].Key == c.Key {
+		c.Revealed = counters[0].Revealed
+		c.Amount = l.AmountOf(amounts, c.Key, c.Revealed)
+	}
+	return err
 }
 
 // Amounts returns the limit's for lines by stored key. A pattern has the key of

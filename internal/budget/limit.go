@@ -10,9 +10,6 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/origin"
 )
 
-// Dimension is one thing that a limit keeps separate counters by. ByIP,
-// ByAccount and placeholders have values that may be personal or secret. Any other name than
-// those below is an API's own, such as "model"; a limit has at most one of these.
 // Dimension is one thing that a limit keeps separate counters by. Its values
 // are taken to be personal or secret, unless it is one of the few that are known not to be.
 type Dimension string
