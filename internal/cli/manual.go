@@ -120,7 +120,7 @@ Shows what each key spent, in whole days of the budget's time zone. Without
 		short:     "Shows who was refused, and by which limit",
 		long: `
 Shows the origins and keys that this gateway has refused most, today and
-yesterday. The last three columns are what grant and set take.`,
+yesterday. The last three columns are the arguments of set.`,
 		example: "  caddy budget refusals pool",
 		answer:  func() operator.Answer { return new(operator.Refusals) },
 		brief:   func(params map[string]string) { params["top"] = cmp.Or(params["top"], "20") },

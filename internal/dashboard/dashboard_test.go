@@ -83,7 +83,7 @@ func TestCallersAreRankedByWhatTheySpentToday(t *testing.T) {
 	g.Spend(stamps, 1, call{Origin: "https://big.example", Key: "10.0.0.1", Size: "medium", Price: 0.16})
 	g.Spend(stamps, 1, call{Origin: "https://many.example", Key: "10.0.0.1", Size: "medium", Price: 0.16, Outcome: budget.Refunded})
 	g.Spend(g.Wallet, 1, call{Price: 0.22})
-	wantText(t, front(g), "Spent today 0.22 BZZ",
+	wantText(t, front(g), "Spent today 0.22 BZZ", "Last 24 hours 0.22 BZZ", "9 Jun: 0.5 BZZ",
 		"Who spent it today stamps 0.22 BZZ https://big.example 1 medium 0.16 BZZ https://many.example 3 small 0.06 BZZ wallet 0.22 BZZ Its requests have no origin or key.")
 }
 

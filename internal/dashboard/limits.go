@@ -132,7 +132,11 @@ func amountLines(l *budget.Limit, amounts []operator.KeyAmount, sizes []string, 
 		if bySize[name] == nil {
 			bySize[name], lines = make([]string, len(sizes)), append(lines, amountLine{Name: name})
 		}
-		bySize[name][slices.Index(sizes, size)] = a.Amount.In(l.Unit) + "\u00a0" + size
+		amount := figure(a.Amount, l.Unit)
+		if l.Priced {
+			amount = l.Format(a.Amount) + " for"
+		}
+		bySize[name][slices.Index(sizes, size)] = amount + "\u00a0" + size
 	}
 	for i, line := range lines {
 		if line.Amount == "" {

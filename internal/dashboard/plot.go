@@ -57,13 +57,20 @@ func (p *page) plots(o *operator.Overview) (choices []choice, _ []plot) {
 	for i := range hours {
 		hourly.Bars = append(hourly.Bars, bar{Label: firstHour.Add(time.Duration(i) * time.Hour).In(p.Zone()).Format("15:04")})
 	}
+	// As in the totals, what a front door charged counts only where it is more than its wallet door did.
+	within := [2]plot{{Bars: make([]bar, hours)}, {Bars: make([]bar, operator.Days)}}
 	for _, flow := range o.Flows {
-		if flow.Unit != chosen || flow.PaidBy != "" && p.Scope() == "" {
+		byHour, byDay := &hourly, &daily
+		if flow.Unit != chosen {
 			flow.Spent = 0
+		} else if flow.PaidBy != "" {
+			byHour, byDay = &within[0], &within[1]
 		}
-		hourly.add(int(flow.Start.Time().Sub(firstHour)/time.Hour), flow)
-		daily.add(int(budget.DateOf(flow.Start, p.Zone())-today)+operator.Days-1, flow)
+		byHour.add(int(flow.Start.Time().Sub(firstHour)/time.Hour), flow)
+		byDay.add(int(budget.DateOf(flow.Start, p.Zone())-today)+operator.Days-1, flow)
 	}
+	hourly.raiseTo(&within[0])
+	daily.raiseTo(&within[1])
 	hourly.arrange()
 	daily.arrange()
 	return choices, []plot{hourly, daily}
@@ -87,6 +94,14 @@ func (p *plot) add(i int, flow operator.Flow) {
 	b.Add(flow)
 	p.Total.Add(flow)
 	p.MostSpent, p.MostRefused = max(p.MostSpent, b.Spent), max(p.MostRefused, b.Refused+b.ShadowRefused)
+}
+
+// raiseTo makes each bar, and the total, at least as high as that of another plot.
+func (p *plot) raiseTo(other *plot) {
+	for i := range p.Bars {
+		p.Bars[i].Spent = max(p.Bars[i].Spent, other.Bars[i].Spent)
+	}
+	p.Total.Spent, p.MostSpent = max(p.Total.Spent, other.Total.Spent), max(p.MostSpent, other.MostSpent)
 }
 
 // arrange works out the geometry.

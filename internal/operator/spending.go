@@ -88,6 +88,9 @@ type Spending struct {
 	// AtLeast says that a budget has several limits in this unit, and each has a match, so none knows the whole.
 	AtLeast bool    `json:"at_least,omitempty"`
 	Parts   []Share `json:"parts"`
+
+	// within is the sum of the parts that another budget pays for.
+	within Sums
 }
 
 // Share is one budget's part of a Spending.
@@ -121,7 +124,7 @@ func (c *Console) calendar(now time.Time) calendar {
 	return calendar{zone, budget.NewDate(year, month, day).Start(zone), budget.NewDate(year, month, 1).Start(zone)}
 }
 
-// spendingOf adds up the flows of budgets in each unit that they charge, currencies first.
+// spendingOf adds up the flows of budgets in each currency that they charge, and each other unit that they spent this month.
 func spendingOf(budgets []*budget.Budget, flows []Flow, cal calendar) []Spending {
 	byUnit, selected := map[string]*Spending{}, map[string]bool{}
 	in := func(unit string) *Spending {
@@ -147,6 +150,7 @@ func spendingOf(budgets []*budget.Budget, flows []Flow, cal calendar) []Spending
 		s, share := in(f.Unit), Share{Budget: f.Budget, Outside: f.Outside}
 		if selected[f.PaidBy] {
 			share.PaidBy = f.PaidBy
+			s.within.add(f.Spent, f.Start >= cal.today)
 		} else {
 			s.add(f.Spent, f.Start >= cal.today)
 		}
@@ -159,16 +163,24 @@ func spendingOf(budgets []*budget.Budget, flows []Flow, cal calendar) []Spending
 	spending := []Spending{}
 	for _, unit := range slices.SortedFunc(maps.Keys(byUnit), compareUnits) {
 		s := byUnit[unit]
+		if len(s.Parts) == 0 && !isCurrency(unit) {
+			continue
+		}
+		// A pool that does not buy through the wallet door leaves only the front door's count.
+		s.Today, s.Month = max(s.Today, s.within.Today), max(s.Month, s.within.Month)
 		slices.SortStableFunc(s.Parts, func(a, b Share) int { return cmp.Or(cmp.Compare(a.PaidBy, b.PaidBy), cmp.Compare(b.Month, a.Month)) })
 		spending = append(spending, *s)
 	}
 	return spending
 }
 
-// compareUnits puts currencies, which are written in capitals, first, and requests last.
+// isCurrency takes a unit with capitals, such as USD, for money.
+func isCurrency(unit string) bool { return unit != strings.ToLower(unit) }
+
+// compareUnits puts currencies first, and requests last.
 func compareUnits(a, b string) int {
 	rank := func(unit string) int {
-		return slices.Index([]bool{unit != strings.ToLower(unit), unit != "", true}, true)
+		return slices.Index([]bool{isCurrency(unit), unit != "", true}, true)
 	}
 	return cmp.Or(cmp.Compare(rank(a), rank(b)), strings.Compare(a, b))
 }

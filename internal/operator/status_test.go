@@ -140,6 +140,13 @@ func TestMoneyIsCountedOnceHoweverManyLimitsAndDoorsChargeIt(t *testing.T) {
 		"stamps (within wallet) 0.25 BZZ 0.5 BZZ all budgets 7 tokens 14 tokens", "holds 10 BZZ, and 0.48 xDAI for gas. That lasts about 10 days")
 }
 
+func TestAFrontDoorsMoneyCountsIfItsWalletDoorSawNone(t *testing.T) {
+	g := operatortest.New(t)
+	stamps := g.AddStamps()
+	g.Start().Spend(stamps, 1, call{Key: "203.0.113.7", Size: "small", Price: 0.25})
+	wantPrinted(t, g, "status", "all budgets 0.25 BZZ 0.25 BZZ")
+}
+
 func TestTodayIsTheDayOfTheBudgetsZone(t *testing.T) {
 	g := operatortest.New(t)
 	g.Wallet.Limits = g.Wallet.Limits[2:]
