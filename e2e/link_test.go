@@ -204,6 +204,16 @@ func TestAPurchaseForAnotherOwnerIsChargedToTheWalletToo(t *testing.T) {
 	}
 }
 
+func TestDoorsInShadowChangeNoAnswer(t *testing.T) {
+	t.Parallel()
+	front := serveTwoDoors(t, harness.PoolSetup{}, "shadow", "ceiling 0")
+	front.buy().Want(t, 502)
+	front.wantSpent("stamps", nil)
+	wallet := serveTwoDoors(t, harness.PoolSetup{}, "", "shadow\nceiling 0")
+	wallet.buy().Want(t, 201)
+	wallet.wantSpent("stamps", wallet.pool.Bee.Spends())
+}
+
 func TestAPoolThatGoesAroundTheWalletDoorIsReported(t *testing.T) {
 	t.Parallel()
 	d := serveTwoDoors(t, harness.PoolSetup{}, "", "")
@@ -211,6 +221,7 @@ func TestAPoolThatGoesAroundTheWalletDoorIsReported(t *testing.T) {
 	d.buy().Want(t, 201)
 	d.wantSpent("stamps", d.pool.Spends())
 	d.WaitLog("SWARM_BEE_API_URL", "wallet")
+	d.WaitLog(`"event":"outside"`, "wallet")
 }
 
 func TestEverySiteOfASharedBudgetIsLinkedAndHidesIDs(t *testing.T) {

@@ -77,7 +77,7 @@ func TestOneAddressCannotShutOthersOutOfAShippedConfig(t *testing.T) {
 			t.Run(fmt.Sprint(file, setup), func(t *testing.T) {
 				t.Parallel()
 				d := startShipped(t, file, setup, "POOL_DAILY_ALLOWANCES=https://app.example=20")
-				wantNoWords(t, d.takeAll(), harness.BatchID)
+				wantNoWords(t, d.takeAll(), harness.BatchID[:16])
 				most, _ := budget.ParseAmount(share)
 				lost := bzzOf(slices.Concat(d.pool.Bee.Spends(), d.pool.Spends()))
 				if t.Logf("one address cost %s BZZ", lost); lost == 0 || lost > most {

@@ -167,7 +167,7 @@ func (p *Pool) tell(route string) answer {
 		}
 		body = object{"stamps": stamps, "total_count": len(stamps)}
 	case "POST " + CheckPath:
-		body = object{"errors": p.errors}
+		body = object{"errors": p.errors, "topup_debug": []object{{"stamp": BatchID[:16]}}}
 	case "GET /health", "POST " + DataPath:
 		body = object{"status": "ok"}
 	case "POST " + AcquirePath + "/", "POST /api/v1/stamps":

@@ -8,8 +8,11 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"go.uber.org/zap"
+
 	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
+	"github.com/caddy-budget/caddy-budget/internal/logs"
 )
 
 // stampsAPI is swarm_connect's stamp API, which buys and extends batches for callers.
@@ -171,13 +174,19 @@ func (p *purchase) learnFromWallet(r api.Response, batch string, result api.Resu
 			result.Outcome = budget.Kept
 		}
 	case result.Outcome == budget.Kept && r.Status != http.StatusAccepted && !wallet.Fleet():
-		wallet.Report(budget.Event{
-			Name: budget.EventOutside, Budget: wallet.Budget().Name, Cause: "around the wallet door",
-			Text: fmt.Sprintf("The pool made a purchase that did not pass budget %q, so that budget's limits and its pause do not hold. "+
-				"Set the pool's SWARM_BEE_API_URL to the wallet door.", wallet.Budget().Name),
-		})
+		reportOutside(wallet)
 	}
 	return result
+}
+
+func reportOutside(wallet api.Door) {
+	name := wallet.Budget().Name
+	logs.Throttled(zap.ErrorLevel, "the pool made a purchase around the wallet door; set its SWARM_BEE_API_URL to that door", zap.String("budget", name)).Log(nil)
+	wallet.Report(budget.Event{
+		Name: budget.EventOutside, Budget: name, Cause: "around the wallet door",
+		Text: fmt.Sprintf("The pool made a purchase that did not pass budget %q, so that budget's limits and its pause do not hold. "+
+			"Set the pool's SWARM_BEE_API_URL to the wallet door.", name),
+	})
 }
 
 // atWallet is a caller's purchase, as the front door puts it to the wallet's budget.

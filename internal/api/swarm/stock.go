@@ -98,9 +98,9 @@ func (p *poolAPI) Edit(r api.Request, body []byte, standing api.Standing) ([]byt
 
 // quotedID matches a batch id, whole or as the pool shortens it. The start of an
 // id is enough to find the rest on the chain.
-var quotedID = regexp.MustCompile(`[0-9a-fA-F]{64,}|[0-9a-fA-F]{16,}\.\.\.`)
+var quotedID = regexp.MustCompile(`[0-9a-fA-F]{64,}|[0-9a-fA-F]{16,}\.\.\.|(")[0-9a-f]{16}(")`)
 
-func withoutIDs(text []byte) []byte { return quotedID.ReplaceAllLiteral(text, []byte("(batch id)")) }
+func withoutIDs(text []byte) []byte { return quotedID.ReplaceAll(text, []byte("${1}(batch id)${2}")) }
 
 // paidStampsOnly cuts a list of stamps down to those that only their payer can use.
 // The pool's own filter by wallet leaves its stock in the list.
