@@ -29,7 +29,7 @@ func TestARandomRunLeavesBothDoorsAtBeesOwnRecord(t *testing.T) {
 		t.Run(fmt.Sprintf("%+v", run), func(t *testing.T) {
 			t.Parallel()
 			t.Logf("-link.seed %d", seed)
-			d := serveTwoDoors(t, harness.PoolSetup{Later: run.later}, "ceiling unlimited", fmt.Sprint("ceiling ", *linkRounds*2))
+			d := serveTwoDoors(t, harness.PoolSetup{Later: run.later}, "ceiling unlimited", fmt.Sprint("ceiling ", *linkRounds*5/2))
 			random, faults := rand.New(rand.NewPCG(seed, 1)), rand.New(rand.NewPCG(seed, 2))
 			behaviours := []harness.Behaviour{{}, {}, {}, {Delay: 5 * time.Millisecond}, {Status: 400}, {Status: 429}, {Status: 503}}
 			if run.unknown {

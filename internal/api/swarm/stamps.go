@@ -211,7 +211,7 @@ func (o *atWallet) Cost(unit string) budget.Amount {
 
 // Value implements api.Order.
 func (o *atWallet) Value(d budget.Dimension) string {
-	if d == byBuyer {
+	if d == budget.ByBuyer {
 		return buyerCaller
 	}
 	return o.quote.Value(d)

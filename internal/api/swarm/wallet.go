@@ -11,12 +11,11 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
 )
 
-// byBuyer tells the purchases that a caller ordered at a linked front door from
-// those that the pool makes for itself.
+// The values of budget.ByBuyer: a caller ordered the purchase at a linked front
+// door, or the pool makes it for itself.
 const (
-	byBuyer     budget.Dimension = "buyer"
-	buyerCaller                  = "caller"
-	buyerPool                    = "pool"
+	buyerCaller = "caller"
+	buyerPool   = "pool"
 )
 
 // walletAPI is a Bee node's API.
@@ -30,7 +29,7 @@ type walletAPI struct {
 
 func newWallet(setup api.Setup) (_ api.API, err error) {
 	w := &walletAPI{base: base{beeRoutes, buyingProfile()}}
-	w.profile.Envelope, w.profile.ReadsResponses, w.profile.Dimensions = beeEnvelope, true, []budget.Dimension{byBuyer}
+	w.profile.Envelope, w.profile.ReadsResponses, w.profile.Dimensions = beeEnvelope, true, []budget.Dimension{budget.ByBuyer}
 	w.profile.DropHeaders = []string{"Gas-Price", "Gas-Limit"} // Bee would pay any fee that they name
 	w.pricer, err = newPricer(setup)
 	return w, err
@@ -81,7 +80,7 @@ func (t *transaction) Learn(ctx context.Context, needs api.Need) error {
 // Value implements api.Order.
 func (t *transaction) Value(d budget.Dimension) string {
 	switch {
-	case d != byBuyer:
+	case d != budget.ByBuyer:
 		return t.quote.Value(d)
 	case t.announce(context.Background()).orderedBy != nil:
 		return buyerCaller
