@@ -66,10 +66,6 @@ func (c *Console) Explain(ctx context.Context, store budget.Store, p Probe) (*Ex
 	} else if len(b.Sizes) > 0 {
 		e.Size = b.Sizes[0]
 	}
-	hasher, err := store.Hasher(ctx)
-	if err != nil {
-		return nil, err
-	}
 
 	limits := b.Limits
 	if b.Draws != nil {
@@ -82,9 +78,9 @@ func (c *Console) Explain(ctx context.Context, store budget.Store, p Probe) (*Ex
 	}
 	r := budget.Request{Budget: b.Name}
 	for _, l := range limits {
-		charge, err := b.ParseKey(hasher, l, e.key(l, b.Bucket(l, caller), p))
+		charge, err := parseKey(ctx, store, b, l, e.key(l, b.Bucket(l, caller), p))
 		if err != nil {
-			return nil, invalid("%v", err)
+			return nil, err
 		}
 		if charge.Cost, err = e.cost(l, p); err != nil {
 			return nil, err

@@ -163,7 +163,7 @@ func (c *Console) Key(ctx context.Context, store budget.Store, t Target, after s
 }
 
 // counter returns the counter of a charge. Only Store.Counters says whether it is
-// refusing, and what amount a hash has, so it asks for a page that begins with the key.
+// refusing, so it asks for a page that begins with the key.
 func (c *Console) counter(ctx context.Context, store budget.Store, charge budget.Charge) (Counter, error) {
 	charge.Listed = true // its own counter, also at max_keys
 	judged, err := peek(ctx, store, charge)

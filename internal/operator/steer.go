@@ -156,15 +156,21 @@ func (c *Console) find(ctx context.Context, store budget.Store, t Target, need f
 	if err := need(l); err != nil {
 		return budget.Charge{}, invalid("%v", err)
 	}
+	return parseKey(ctx, store, b, l, t.Key)
+}
+
+// parseKey returns a charge of nothing to the counter that an operator means by text.
+func parseKey(ctx context.Context, store budget.Store, b *budget.Budget, l *budget.Limit, text string) (budget.Charge, error) {
 	hasher, err := store.Hasher(ctx)
 	if err != nil {
 		return budget.Charge{}, err
 	}
-	charge, err := b.ParseKey(hasher, l, t.Key)
+	charge, err := b.ParseKey(hasher, l, text)
 	if err != nil {
 		return budget.Charge{}, invalid("%v", err)
 	}
-	return charge, nil
+	err = charge.RecallAmount(ctx, store, hasher)
+	return charge, err
 }
 
 // Pause says which budgets were paused or resumed.
