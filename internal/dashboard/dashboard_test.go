@@ -73,6 +73,13 @@ func TestANewLedgerShowsEachLimitInForce(t *testing.T) {
 		"2,000,000 tokens any other 100,000 tokens", "!unlimited")
 }
 
+func TestAFrontDoorDoesNotLookOpenWhileItsWalletDoorRefuses(t *testing.T) {
+	g := operatortest.New(t)
+	g.AddStamps()
+	g.Start().Spend(g.Wallet, 11, call{Price: 0.01})
+	wantText(t, front(g), "wallet bee refusing", "stamps swarm_stamps wallet is refusing", "pool swarm_pool admitting")
+}
+
 func TestCallersAreRankedByWhatTheySpentToday(t *testing.T) {
 	g := operatortest.New(t)
 	stamps := g.AddStamps()

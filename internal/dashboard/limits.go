@@ -1,6 +1,7 @@
 package dashboard
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -50,11 +51,11 @@ type meter struct {
 
 func (p *page) card(b operator.BudgetOverview) card {
 	c := card{Budget: b.Budget, Level: operator.OK, State: "admitting", Link: p.BudgetLink(b.Budget.Budget)}
+	words := map[string]string{"paused": "paused", "refusing": "refusing", "upstream": "failing", "price": "failing"}
 	if f := p.worst(b.Budget.Budget, ""); f != nil {
-		c.Level, c.State = f.Level, "needs a look"
-		if word := map[string]string{"paused": "paused", "refusing": "refusing", "upstream": "failing", "price": "failing"}[f.Kind]; word != "" {
-			c.State = word
-		}
+		c.Level, c.State = f.Level, cmp.Or(words[f.Kind], "needs a look")
+	} else if f := p.worst(b.PaidBy, ""); f != nil && b.PaidBy != "" && words[f.Kind] != "" {
+		c.Level, c.State = f.Level, b.PaidBy+" is "+words[f.Kind]
 	}
 	for _, l := range b.Limits {
 		c.Limits = append(c.Limits, p.limit(l, b.Sizes))

@@ -19,7 +19,7 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/operator/operatortest"
 )
 
-var screenshots = flag.String("screenshots", "", "a directory for pictures of the page; docs/dashboard.png is desktop.png in fewer colours")
+var screenshots = flag.String("screenshots", "", "a directory for pictures of the page; docs/dashboard.png is the top of desktop.png in fewer colours")
 
 // busyMonth plays invented traffic that ends with a pool buying in a loop.
 func busyMonth(t *testing.T, days int) *operatortest.Gateway {

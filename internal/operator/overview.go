@@ -46,6 +46,8 @@ type CallerEntry struct {
 // BudgetOverview is a budget, and those of its limits that limit anything.
 type BudgetOverview struct {
 	Budget
+	// PaidBy names the budget whose refusals are this one's too.
+	PaidBy string
 	Limits []LimitOverview
 }
 
@@ -162,7 +164,7 @@ func (c *Console) budgetOverviews(ctx context.Context, store budget.Store, s *St
 	}
 	overviews := make([]BudgetOverview, len(budgets))
 	for i, b := range budgets {
-		overviews[i] = BudgetOverview{budgetOf(b, standings.states[b.Name]), byBudget[b.Name]}
+		overviews[i] = BudgetOverview{budgetOf(b, standings.states[b.Name]), b.PaidBy, byBudget[b.Name]}
 	}
 	return overviews, nil
 }
