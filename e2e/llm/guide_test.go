@@ -47,7 +47,7 @@ func TestThePublicSiteRecipe(t *testing.T) {
 	}
 }
 
-// evaluate runs the body of an async function in the browser's page, and returns its text.
+// evaluate opens a page, and returns what runs the body of an async function in it.
 func evaluate(t *testing.T, url string) func(script string) string {
 	t.Helper()
 	browser := harness.Browser(t)

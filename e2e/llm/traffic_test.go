@@ -138,7 +138,7 @@ func site(i int) string { return fmt.Sprintf("https://site%d.example", i) }
 // limits are tight enough to refuse much of the traffic.
 type limits struct{ site, all, tokens int }
 
-func scaledLimits() limits { return limits{*callsEach * 2, *callsEach * 6, *callsEach * 1_000_000} }
+func scaledLimits() limits { return limits{*callsEach * 2, *callsEach * 6, *callsEach * 1_150_000} }
 
 func (l limits) lines() string {
 	listed := ""

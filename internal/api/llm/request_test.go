@@ -268,8 +268,8 @@ func FuzzTheBodyThatIsSentIsTheOneThatWasPriced(f *testing.F) {
 
 func TestWhenClientsAreToldToRetry(t *testing.T) {
 	envelope := mustLoad(t, chat).Profile().Envelope
-	waiting := func(header, true int64) *refusal.Refusal {
-		return &refusal.Refusal{Status: 429, RetryAfter: header, Counter: &refusal.Counter{RetryAfter: &true}}
+	waiting := func(header, wait int64) *refusal.Refusal {
+		return &refusal.Refusal{Status: 429, RetryAfter: header, Counter: &refusal.Counter{RetryAfter: &wait}}
 	}
 	for why, want := range map[*refusal.Refusal]string{
 		waiting(2, 9000): "true", waiting(60, 60): "true", refusal.ErrUnavailable: "true",

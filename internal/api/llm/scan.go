@@ -201,11 +201,10 @@ func (c *Call) object(shape *Shape) Object {
 				c.Fail(fmt.Errorf("the body has the duplicate key %.40q", m.name))
 			}
 		}
-		for name := range shape.Inside {
-			if !m.odd {
-				break
+		if m.odd {
+			for name := range shape.Inside {
+				c.checkSpelling(&m, name)
 			}
-			c.checkSpelling(&m, name)
 		}
 		c.value(shape.Inside[string(m.name)])
 		m.value = c.body[m.at:c.at]

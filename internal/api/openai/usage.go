@@ -85,7 +85,7 @@ func observeChat(r *llm.Report, p *pick.Picker) (onlyUsage bool) {
 		running := hasOutput && string(p.Value(objectType)) == `"chat.completion.chunk"` && p.Value(finishReason).Null()
 		r.Final = !running
 	}
-	return hasUsage && !hasOutput
+	return hasUsage && !hasOutput && p.Value(failure).Null()
 }
 
 // An event of a stream has the response inside it.
