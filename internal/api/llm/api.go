@@ -18,11 +18,10 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
 )
 
-// The units and the dimension that these APIs add.
+// The units that these APIs add.
 const (
-	USD                      = "USD"
-	Tokens                   = "tokens"
-	ByModel budget.Dimension = "model"
+	USD    = "USD"
+	Tokens = "tokens"
 )
 
 // Provider is one provider's wire format.
@@ -96,7 +95,7 @@ func (p *Provider) newAPI(setup api.Setup) (api.API, error) {
 	}
 	return &modelAPI{provider: p, options: options, prices: prices, profile: api.Profile{
 		Units:          map[string][]string{USD: {"$", "dollar", "dollars"}, Tokens: {"token"}},
-		Dimensions:     []budget.Dimension{ByModel},
+		Dimensions:     []budget.Dimension{budget.ByModel},
 		MaxBody:        32 << 20,
 		Wording:        refusal.Wording{Request: "call"},
 		Envelope:       p.answer,

@@ -86,7 +86,7 @@ func (o *order) Cost(unit string) budget.Amount {
 }
 
 func (o *order) Value(d budget.Dimension) string {
-	if d == ByModel {
+	if d == budget.ByModel {
 		return o.model.name
 	}
 	return ""

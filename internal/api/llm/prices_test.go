@@ -9,6 +9,7 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/api/llm"
 	"github.com/caddy-budget/caddy-budget/internal/api/openai"
+	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
 // paid returns the price of 100 tokens in and 10 out, in millionths of a dollar.
@@ -57,8 +58,8 @@ func TestThePriceFileIsReadAgain(t *testing.T) {
 func TestTokensCanBeCountedWithoutPrices(t *testing.T) {
 	o := mustRead(t, mustLoad(t, chat, "max_output 100"), chat, `{"model":"any","service_tier":"flex"}`)
 	_, result := answer(o, 200, jsonType, usageEvent, 1000)
-	if tokens(o) != 110 || o.Value(llm.ByModel) != "any" || result.Details.Get("input_tokens") != "100" || result.Unread != nil {
-		t.Errorf("got %d tokens of %q, and %+v", tokens(o), o.Value(llm.ByModel), result)
+	if tokens(o) != 110 || o.Value(budget.ByModel) != "any" || result.Details.Get("input_tokens") != "100" || result.Unread != nil {
+		t.Errorf("got %d tokens of %q, and %+v", tokens(o), o.Value(budget.ByModel), result)
 	}
 }
 
@@ -77,7 +78,7 @@ func TestBadSettingsStopTheLoad(t *testing.T) {
 		"price m input 2.5e-6":           "price of a million",
 		"price m output 1":               "input rate",
 		"price m input 1 input 2":        "twice",
-		"price m input 1 ouput 2":        `"ouput"; the names are`,
+		"price m input 1 outlay 2":       `"outlay"; the names are`,
 		"price m input 1 window 128.000": "whole number",
 		"price m input 1 window 0.5":     "whole number",
 		"max_output 0":                   "whole number",
