@@ -66,7 +66,7 @@ func (h *Handler) Provision(ctx caddy.Context) (err error) {
 
 // Describe implements delivery.Budget.
 func (h *Handler) Describe() delivery.Description {
-	d := delivery.Description{Name: h.Name, Source: h.Source, Shadow: h.Shadow, Reads: h.policy.Reads, Costs: h.policy.Costs}
+	d := delivery.Description{Name: h.Name, Source: h.Source, Reads: h.policy.Reads, Costs: h.policy.Costs}
 	loaded := h.matchers.loaded
 	if h.Match != nil {
 		d.Match, loaded = loaded[0], loaded[1:]

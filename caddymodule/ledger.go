@@ -22,7 +22,7 @@ type ledger struct {
 	store  budget.Store
 	// users counts all who have acquired the store, and requests those of them that are requests.
 	users, requests atomic.Int64
-	apps   int // guarded by ledgers.mu
+	apps            int // guarded by ledgers.mu
 }
 
 var ledgers = struct {

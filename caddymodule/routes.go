@@ -13,6 +13,7 @@ import (
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/delivery"
+	"github.com/caddy-budget/caddy-budget/internal/gateway"
 	"github.com/caddy-budget/caddy-budget/internal/policy"
 )
 
@@ -28,14 +29,16 @@ func (a *App) firstHandler(name string) *Handler {
 // a server that has budgets and, after the last server, brings the budgets together.
 func (a *App) RoutesProvisioned(server *caddyhttp.Server) error {
 	if slices.ContainsFunc(a.handlers, func(h *Handler) bool { return h.server == server }) {
-		direct, err := delivery.Check(server)
+		found, err := delivery.Check(server)
 		if err != nil {
 			return err
 		}
-		for b, isDirect := range direct {
-			b.(*Handler).gateway.Direct = isDirect
+		for b, around := range found {
+			h := b.(*Handler)
+			h.gateway.Direct = around.Direct
+			h.policy.ReadsThrough(around.Sources)
 		}
-		delivery.Follow(server)
+		delivery.Follow(server, func(b delivery.Budget) *gateway.Gateway { return b.(*Handler).gateway })
 	}
 	httpApp, err := a.ctx.App("http")
 	if err != nil {

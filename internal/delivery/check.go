@@ -17,7 +17,6 @@ type Description struct {
 	Name string
 	// Source is where the budget is defined, as "file:line", or empty.
 	Source string
-	Shadow bool
 	// Match is the budget's own matcher, if it has one.
 	Match caddyhttp.MatcherSets
 	// Reads holds the full names, without braces, of the placeholders that the
@@ -43,11 +42,11 @@ func Proxies(server *caddyhttp.Server) (proxies []*reverseproxy.Handler) {
 	return proxies
 }
 
-// Guards returns, for each proxy in a server's handle_errors routes, the budgets
+// guards returns, for each proxy in a server's handle_errors routes, the budgets
 // at the top level of the same site. An error that comes before such a budget, as
 // a failed login does, brings a request to the proxy that the budget has not seen.
-func Guards(server *caddyhttp.Server) map[*reverseproxy.Handler][]Budget {
-	root, guards := serverSteps(server), map[*reverseproxy.Handler][]Budget{}
+func guards(server *caddyhttp.Server) map[*reverseproxy.Handler][]Budget {
+	root, guarding := serverSteps(server), map[*reverseproxy.Handler][]Budget{}
 	if len(root.fallbacks) == 0 {
 		return nil
 	}
@@ -64,11 +63,11 @@ func Guards(server *caddyhttp.Server) map[*reverseproxy.Handler][]Budget {
 	for _, site := range root.fallbacks[0].inner {
 		for s := range site.all {
 			if proxy := s.upstream(); proxy != nil {
-				guards[proxy] = append(guards[proxy], budgets[siteAddress(site)]...)
+				guarding[proxy] = append(guarding[proxy], budgets[siteAddress(site)]...)
 			}
 		}
 	}
-	return guards
+	return guarding
 }
 
 // siteAddress returns the hosts and paths of a top-level route, which its error route has too.
@@ -82,15 +81,20 @@ func siteAddress(site *step) string {
 	return strings.Join(hosts, " ") + fmt.Sprint(pathsOf(site.route.MatcherSets))
 }
 
+// Surroundings is what the routes around a budget mean for it.
+type Surroundings struct {
+	// Direct says that nothing after the budget can change a request's method or URL,
+	// or send it on a second time. A free request then stays free, and need not be followed.
+	Direct bool
+	// Sources holds the placeholders from which map and vars make those that the budget reads.
+	Sources []string
+}
+
 // Check fails if the routes of a provisioned server make a budget miscount in a
 // way that cannot be followed at run time. The error names the fix.
-//
-// Direct is true for a budget after which nothing can change a request's method
-// or URL, or send it on a second time. A request that such a budget finds free
-// stays free, and need not be followed.
-func Check(server *caddyhttp.Server) (direct map[Budget]bool, err error) {
+func Check(server *caddyhttp.Server) (map[Budget]Surroundings, error) {
 	root := serverSteps(server)
-	direct, failsOver := map[Budget]bool{}, root.resends()
+	found, failsOver := map[Budget]Surroundings{}, root.resends()
 	for s := range root.all {
 		b, ok := s.handler.(Budget)
 		if !ok {
@@ -102,10 +106,10 @@ func Check(server *caddyhttp.Server) (direct map[Budget]bool, err error) {
 				return nil, fmt.Errorf("%sbudget %s: %w", strings.TrimPrefix(p.Source+": ", ": "), p.Name, err)
 			}
 		}
-		soFar, seen := direct[b] // a named route may be invoked in several places
-		direct[b] = (soFar || !seen) && !failsOver && p.direct()
+		soFar, seen := found[b] // a named route may be invoked in several places
+		found[b] = Surroundings{Direct: (soFar.Direct || !seen) && !failsOver && p.direct(), Sources: append(soFar.Sources, p.sources()...)}
 	}
-	return direct, nil
+	return found, nil
 }
 
 // placement is a budget at one place in the routes.
@@ -128,10 +132,11 @@ func (p *placement) direct() bool {
 			return false
 		}
 	}
+	rewritten := slices.ContainsFunc(p.earlier, func(s *step) bool { return s.rewrite() != nil })
 	return !slices.ContainsFunc(p.earlier, (*step).resends) && !slices.ContainsFunc(p.after(nil), func(s *step) bool {
 		proxy := s.upstream()
 		return s.rewrite() != nil || s.unknown() || s.resends() ||
-			proxy != nil && len(s.fallbacks) > 0 // handle_response may go on to a later proxy
+			proxy != nil && (len(s.fallbacks) > 0 || rewritten && isFastCGI(proxy)) // handle_response may go on to a later proxy
 	})
 }
 

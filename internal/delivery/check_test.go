@@ -220,8 +220,8 @@ func TestABudgetIsDirectUnlessARequestCanChangeAfterIt(t *testing.T) {
 			t.Errorf("%s: got %v, %v", site, direct, err)
 		}
 		for _, got := range direct {
-			if got != want {
-				t.Errorf("%s: direct is %t", site, got)
+			if got.Direct != want {
+				t.Errorf("%s: direct is %t", site, got.Direct)
 			}
 		}
 	}
@@ -264,7 +264,7 @@ func TestAProxyInHandleErrorsIsGuardedByTheBudgetsOfItsSite(t *testing.T) {
 	} {
 		server := provisionSite(t, site)
 		proxies := Proxies(server)
-		if got := len(Guards(server)[proxies[len(proxies)-1]]); got != want {
+		if got := len(guards(server)[proxies[len(proxies)-1]]); got != want {
 			t.Errorf("%s: %d budgets guard the proxy, want %d", site, got, want)
 		}
 	}

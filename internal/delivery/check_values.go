@@ -167,6 +167,11 @@ func withSources(names []string, earlier []*step, directives ...string) (all []s
 	return all
 }
 
+// sources returns the placeholders that those which the budget reads are made from.
+func (p *placement) sources() []string {
+	return slices.DeleteFunc(withSources(p.Reads, p.earlier, "map", "vars"), func(name string) bool { return slices.Contains(p.Reads, name) })
+}
+
 // checkLateValues fails if the budget reads a value that is only set after it.
 func (p *placement) checkLateValues() error {
 	// A map is looked up when it is read, so the budget reads its source too.

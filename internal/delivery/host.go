@@ -51,7 +51,9 @@ func (Host) Address(r *http.Request) string {
 }
 
 // Placeholder implements policy.Server.
-func (Host) Placeholder(r *http.Request, name string) (string, bool) { return replacerOf(r).GetString(name) }
+func (Host) Placeholder(r *http.Request, name string) (string, bool) {
+	return replacerOf(r).GetString(name)
+}
 
 // HasPlaceholder implements policy.Server, by trying the name on a made-up request.
 func (Host) HasPlaceholder(name string) bool {

@@ -1,6 +1,7 @@
 package delivery
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"io"
@@ -12,18 +13,24 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy/fastcgi"
 
 	"github.com/caddy-budget/caddy-budget/internal/gateway"
 )
 
 // Follow makes each reverse_proxy of a provisioned server ask a request's budgets
 // before each attempt, and tell them what came of it.
-func Follow(server *caddyhttp.Server) {
+func Follow(server *caddyhttp.Server, gatewayOf func(Budget) *gateway.Gateway) {
+	guarding := guards(server)
 	for _, proxy := range Proxies(server) {
 		if _, followed := proxy.Transport.(*transport); followed {
 			continue
 		}
 		t := &transport{RoundTripper: proxy.Transport, authCheck: isAuthCheck(proxy)}
+		t.proxy = gateway.Proxy{Original: original, SendsOriginal: isFastCGI(proxy)}
+		for _, b := range guarding[proxy] {
+			t.proxy.Guards = append(t.proxy.Guards, gatewayOf(b))
+		}
 		if ofGo, ok := proxy.Transport.(*reverseproxy.HTTPTransport); ok && !slices.Contains(ofGo.Versions, "3") {
 			t.traced, t.h2c = true, slices.Contains(ofGo.Versions, "h2c")
 		}
@@ -31,9 +38,18 @@ func Follow(server *caddyhttp.Server) {
 	}
 }
 
+func original(r *http.Request) (string, *url.URL) {
+	first := r.Context().Value(caddyhttp.OriginalRequestCtxKey).(http.Request)
+	return first.Method, first.URL
+}
+
+// isFastCGI reports whether a proxy tells the upstream a request's original URL, as REQUEST_URI.
+func isFastCGI(proxy *reverseproxy.Handler) bool { return is[*fastcgi.Transport](proxy.Transport) }
+
 // transport stands between a reverse_proxy and its own transport.
 type transport struct {
 	http.RoundTripper
+	proxy gateway.Proxy
 	// authCheck says that the proxy only asks whether the request may go on.
 	authCheck bool
 	// traced says that the transport is Go's, which tells when it has a connection.
@@ -42,7 +58,7 @@ type transport struct {
 
 func (t *transport) RoundTrip(out *http.Request) (*http.Response, error) {
 	visit := Host{}.LastVisit(out)
-	if visit == nil {
+	if visit == nil && t.proxy.Guards == nil {
 		return t.RoundTripper.RoundTrip(out)
 	}
 	if t.authCheck {
@@ -50,10 +66,10 @@ func (t *transport) RoundTrip(out *http.Request) (*http.Response, error) {
 		visit.Checked(statusOf(response))
 		return response, err
 	}
-	trip, err := visit.Depart(out)
-	switch {
-	case errors.Is(err, gateway.ErrUncharged):
-		return stopped(out), nil // an error would count against the upstream's health
+	trip, err := t.proxy.Depart(visit, out)
+	switch uncharged, isUncharged := errors.AsType[*gateway.Uncharged](err); {
+	case isUncharged:
+		return t.failOver(uncharged, out)
 	case err != nil:
 		return nil, err
 	case trip == nil:
@@ -75,6 +91,14 @@ func (t *transport) RoundTrip(out *http.Request) (*http.Response, error) {
 	trip.Finish(a.tried || a.connected, err == nil || a.connected && (t.traced || !notDialled), statusOf(response))
 	if err != nil && ctx.Err() != nil {
 		err = ctx.Err() // the gateway has ended it, and the upstream is not to blame
+	}
+	return response, err
+}
+
+func (t *transport) failOver(uncharged *gateway.Uncharged, out *http.Request) (response *http.Response, err error) {
+	err = context.Canceled // if the caller has left, nothing is sent
+	if !uncharged.Count(out, func() { response, err = t.RoundTrip(out) }) {
+		return stopped(out), nil // an error would count against the upstream's health
 	}
 	return response, err
 }

@@ -2,32 +2,34 @@ package gateway
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"path"
 	"strings"
 
-	"go.uber.org/zap"
-
 	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/body"
-	"github.com/caddy-budget/caddy-budget/internal/logs"
-	"github.com/caddy-budget/caddy-budget/internal/refusal"
 )
 
-// ErrUncharged is wrapped by the error of Depart for a request that would spend
-// after its budget has run. The proxy should answer it with 502.
-var ErrUncharged = errors.New("stopped a request from being sent uncharged")
+// Proxy is one of the server's proxies to an upstream.
+type Proxy struct {
+	// Guards holds the budgets that a request would have passed on its way to the
+	// proxy, if no error had come first.
+	Guards []*Gateway
+	// Original returns the method and URL with which a request came to the server.
+	Original func(*http.Request) (string, *url.URL)
+	// SendsOriginal says that the upstream is told that URL too, as by FastCGI.
+	SendsOriginal bool
+}
 
-// Depart is asked about each request that is about to leave for an upstream,
-// after v and the visits before it. It may change out. It returns the trip that
-// the attempt is to be reported to, or nil if it is no budget's concern.
+// Depart is asked about each request that is about to leave, after the visit v, if
+// any, and those before it. It may change out. It returns the trip that the attempt
+// is to be reported to, or nil if it is no budget's concern.
 //
-// Any other error than ErrUncharged is context.Canceled, which makes a proxy give
-// up without blaming the upstream. The budget then answers.
-func (v *Visit) Depart(out *http.Request) (*Trip, error) {
+// An error is an *Uncharged, or else context.Canceled, which makes a proxy give up
+// without blaming the upstream. The budget then answers.
+func (p *Proxy) Depart(v *Visit, out *http.Request) (*Trip, error) {
 	for at := range v.back {
 		var err error
 		switch {
@@ -35,19 +37,23 @@ func (v *Visit) Depart(out *http.Request) (*Trip, error) {
 		case at.open == nil:
 			err = at.departAfter(out)
 		case at.open.exchange.trip != nil:
-			at.departDuring(out)
+			at.departDuring(p, out)
 		}
 		if err != nil {
 			return nil, err
 		}
 	}
+	if err := p.guard(v, out); err != nil {
+		return nil, err
+	}
 	t := v.trip()
 	if t == nil {
 		return nil, nil
 	}
-	if t.charged && (t.attempts > 0 || t.turnedBack) && !v.continues(t, out) {
-		return nil, nil
+	if goesOn, err := v.continues(t, p, out); !goesOn {
+		return nil, err
 	}
+	t.proxy = p
 	if t.enforced {
 		v.resendable(t, out)
 	}
@@ -59,7 +65,7 @@ func (v *Visit) Depart(out *http.Request) (*Trip, error) {
 		return nil, nil
 	}
 	for at := range v.back {
-		if at.open != nil && at.forwarded && t.attempts == 0 {
+		if at.open != nil && at.open.exchange.trip == t && at.forwarded && t.attempts == 0 {
 			at.sent = targetOf(out)
 		}
 	}
@@ -74,89 +80,31 @@ func (v *Visit) Checked(status int) {
 	}
 }
 
-// departDuring charges a request that was free when the budget saw it, if it has
-// been rewritten to one that spends.
-func (v *Visit) departDuring(out *http.Request) {
-	space := v.open
-	x, ticket := &space.exchange, &space.ticket
-	if v.judged {
-		// A later handler may have needed a placeholder that cannot be read.
-		if err := space.reading.Unreadable(); err != nil && x.trip.attempts == 0 && !v.gateway.policy.Shadow {
-			x.trip.refuse(ticket.render(refusal.Invalid(http.StatusBadRequest, err)))
-		}
-		return
-	}
-	if to := targetOf(out); to.method == v.asked.method && to.path == v.asked.path && to.query == v.asked.query || x.status != 0 {
-		return
-	}
-	// Who asks is the caller's to say, and what is asked is the outgoing request's.
-	r := v.open.body.r.WithContext(out.Context())
-	r.Method, r.URL, r.Body, r.ContentLength = out.Method, out.URL, out.Body, out.ContentLength
-	earlier, earlierReading := space.body, space.reading
-	v.begin(earlier.w, r)
-	effect, err := v.gateway.policy.Route(r.Method, r.URL.Path), error(nil)
-	matches := effect >= api.Closed
-	if match := v.gateway.policy.Match; matches && match != nil {
-		matches, err = space.reading.Matches(match.MatchesRewritten)
-	}
-	if matches || err != nil {
-		if why := v.admit(effect, err); why != nil {
-			x.trip.refuse(why)
-		}
-		ticket.prepare(out.Header)
-		x.follow(r)
-	}
-	if out.Body = r.Body; r.ContentLength != out.ContentLength {
-		out.ContentLength, out.TransferEncoding = r.ContentLength, nil
-	}
-	if earlier.held != nil {
-		earlier.release(true)
-	} else if !v.judged && space.body.held == nil {
-		space.body, space.reading = earlier, earlierReading
-	}
-}
-
-// departAfter judges a request that an error route or the like sends once the
-// budget has run.
-func (v *Visit) departAfter(out *http.Request) error {
-	p := v.gateway.policy
-	switch {
-	case v.judged && !v.forwarded && v.handedOver():
-		return nil
-	case v.judged && !v.repeats(out, v.kept):
-		if !v.kept && !p.Shadow {
-			fetchOnly(out, v.asked)
-		}
-		return nil
-	case !v.judged && (out.Method == v.asked.method && out.URL.Path == v.asked.path || !v.knownToSpend(out)):
-		return nil
-	}
-	const fix = "put the same budget in the handle_errors or intercept block that sends it"
-	if p.Shadow {
-		logs.Throttled(zap.WarnLevel, "a budget in shadow would have "+ErrUncharged.Error()+"; "+fix, zap.String("budget", p.Name)).Log(nil)
-		return nil
-	}
-	logs.Throttled(zap.ErrorLevel, "a budget "+ErrUncharged.Error()+"; "+fix, zap.String("budget", p.Name)).Log(nil)
-	return fmt.Errorf("budget %s %w", p.Name, ErrUncharged)
-}
-
-// continues reports whether out is a further attempt of the trip, and ends the
-// trip if that could spend twice. Otherwise out fetches something else, such as an
-// error page, and says nothing about the charge.
-func (v *Visit) continues(t *Trip, out *http.Request) bool {
-	succeeded := t.last.Status/100 == 2
+// continues reports whether out is an attempt of the trip, and stops one that could
+// spend twice. Otherwise out fetches something else, such as an error page, and
+// says nothing about the charge.
+func (v *Visit) continues(t *Trip, p *Proxy, out *http.Request) (bool, error) {
+	first, repeats := !t.charged || t.attempts == 0 && !t.turnedBack, false
 	for at := range v.back {
-		if at.open != nil && at.forwarded && at.repeats(out, succeeded) {
-			if t.enforced && t.mayHaveSpent() {
-				t.end(errNoRetry, nil)
-			}
-			return true
+		if at.open == nil || !at.forwarded {
+			continue
+		}
+		own := at.open.exchange.trip // not t, if another budget has charged a failover since
+		if own.attempts == 0 && !own.turnedBack || at.superseded() || !at.repeats(out, own.last.Status/100 == 2) {
+			continue
+		}
+		switch repeats = true; {
+		case !own.enforced || !own.mayHaveSpent():
+		case own.proxy == p:
+			own.end(errNoRetry, nil)
+		default:
+			return false, at.stop()
 		}
 	}
-	if t.enforced && !succeeded {
+	if !first && !repeats && t.enforced && t.last.Status/100 != 2 {
 		fetchOnly(out, t.visit.asked)
 	}
-	return false
+	return first || repeats, nil
 }
 
 // repeats reports whether out asks again for what the visit's request did.

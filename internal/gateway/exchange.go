@@ -55,7 +55,7 @@ func (v *Visit) forward(w http.ResponseWriter, r *http.Request, next Next) (err 
 		return next.ServeHTTP(w, r)
 	}
 	x.ResponseWriter, x.visit, x.ticket, x.caller = w, v, t, r.Context()
-	if x.trip = v.earlier.trip(); x.trip == nil {
+	if x.trip = v.earlier.trip(); x.trip == nil || x.trip.failed() {
 		x.trip, x.ownTrip.visit = &x.ownTrip, v
 	}
 	x.follow(r)

@@ -98,7 +98,8 @@ func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, next Next) error
 		}
 	}
 	switch {
-	case effect == api.Free: // it may yet be rewritten; see Visit.Depart
+	case effect == api.Free: // it may yet be rewritten; see Proxy.Depart
+		v.header = r.Header.Clone()
 	case effect == api.Edited && err == nil:
 		return g.serveEdited(w, v, next)
 	default:

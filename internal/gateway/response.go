@@ -168,6 +168,9 @@ func (x *exchange) replace(why *refusal.Refusal) {
 }
 
 func (x *exchange) Write(p []byte) (int, error) {
+	if x.status == 0 && x.endedByGateway() {
+		return len(p), nil // intercept sends the body that it had kept back
+	}
 	if x.WriteHeader(http.StatusOK); x.ticket.reservation == nil {
 		return x.send(p)
 	}

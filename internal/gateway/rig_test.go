@@ -74,7 +74,7 @@ func (u *upstream) proxy(replies ...reply) nextFunc {
 	return func(w http.ResponseWriter, r *http.Request) error {
 		for _, reply := range replies {
 			out := r.Clone(r.Context())
-			trip, err := (*rig)(nil).LastVisit(r).Depart(out)
+			trip, err := rigProxy.Depart((*rig)(nil).LastVisit(r), out)
 			if err != nil {
 				w.WriteHeader(statusCancelled)
 				return nil
@@ -170,3 +170,5 @@ func (*rig) Failure(_ *http.Request, err error) (status int, ok bool) {
 func (*rig) MatchResponse(m *policy.ResponseMatcher, status int, _ http.Header) bool {
 	return slices.Contains(m.StatusCode, status)
 }
+
+var rigProxy = new(Proxy)

@@ -21,6 +21,8 @@ type Trip struct {
 	// those is not in shadow.
 	charged, enforced bool
 
+	// proxy makes the latest attempt.
+	proxy    *Proxy
 	attempts int
 	// last is what came of the latest attempt, and repeats counts earlier ones that may have spent.
 	last    api.Response
@@ -69,6 +71,10 @@ func (t *Trip) endedBy() (*refused, error) {
 // mayHaveSpent reports whether sending the request again could spend twice.
 func (t *Trip) mayHaveSpent() bool { return policy.UsualOutcome(t.last) != budget.Refunded }
 
+// failed reports whether the trip, which may be nil, has failed after it may have
+// spent. A budget that the request comes to then begins another, with a new charge.
+func (t *Trip) failed() bool { return t != nil && t.mayHaveSpent() && t.last.Status/100 != 2 }
+
 // Begin starts an attempt, and returns the context to make it in. The caller's
 // hanging up does not end that, because the outcome must become known.
 func (t *Trip) Begin(ctx context.Context) context.Context {
@@ -90,7 +96,7 @@ func (t *Trip) Begin(ctx context.Context) context.Context {
 // false, the attempt's context has ended, and nothing may be sent.
 func (t *Trip) Sending() bool {
 	for v := t.visit; v != nil; v = v.later {
-		if v.open != nil && v.forwarded && v.open.body.whole() {
+		if v.open != nil && v.open.exchange.trip == t && v.forwarded && v.open.body.whole() {
 			if why := v.open.ticket.renew(true); why != nil {
 				t.refuse(why)
 			}

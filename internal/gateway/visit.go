@@ -21,6 +21,8 @@ type Visit struct {
 	bucket, size string
 	// asked is the request as the budget saw it, and sent as it first left.
 	asked, sent target
+	// header is the request's; for a free one a copy, from before later handlers change it.
+	header http.Header
 	// judged is false for a request that the budget has found free so far.
 	judged, edited bool
 	// forwarded says that the request was charged and passed on, and kept that it succeeded.
@@ -47,7 +49,7 @@ var spareWorkspaces = sync.Pool{New: func() any { return new(workspace) }}
 
 func (g *Gateway) enter(w http.ResponseWriter, r *http.Request) *Visit {
 	space := spareWorkspaces.Get().(*workspace)
-	v := &Visit{gateway: g, earlier: g.Host.LastVisit(r), open: space, asked: targetOf(r)}
+	v := &Visit{gateway: g, earlier: g.Host.LastVisit(r), open: space, asked: targetOf(r), header: r.Header}
 	v.begin(w, r)
 	if v.earlier != nil {
 		v.earlier.later = v
@@ -90,7 +92,7 @@ func (v *Visit) back(yield func(*Visit) bool) {
 func (v *Visit) judgedBy(budget string) bool {
 	for at := range v.back {
 		if at.open != nil && (at.judged || at.edited) && at.gateway.policy.Name == budget {
-			return true
+			return !at.open.exchange.trip.failed()
 		}
 	}
 	return false

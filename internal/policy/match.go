@@ -3,6 +3,7 @@ package policy
 import (
 	"encoding/json"
 	"net/http"
+	"net/url"
 	"regexp"
 	"slices"
 	"strings"
@@ -20,6 +21,8 @@ type Matcher struct {
 	sets []MatchFunc
 	// selecting holds the sets that name what spends, and not just what does not.
 	selecting []MatchFunc
+	// inputs holds the headers and query parameters that the sets read as placeholders.
+	inputs []placeholder
 	// HasPlaceholders says that the matcher may read {budget.*} placeholders.
 	HasPlaceholders bool
 }
@@ -43,6 +46,8 @@ func (c *compiler) matcher(sets MatcherSets) (*Matcher, error) {
 		if m.HasPlaceholders = true; name == SizePlaceholder {
 			c.needs |= api.NeedSize
 		}
+		m.inputs = appendInput(m.inputs, name)
+		c.inputs = appendInput(c.inputs, name)
 	}
 	if c.Loader == nil {
 		return m, nil
@@ -57,12 +62,29 @@ func (c *compiler) matcher(sets MatcherSets) (*Matcher, error) {
 }
 
 // Matches reports whether the matcher passes the request.
-func (m *Matcher) Matches(r *http.Request) (bool, error) { return matchAnyReading(m.sets, r) }
+func (m *Matcher) Matches(r *http.Request) (bool, error) { return m.matchAnyValue(m.sets, r) }
 
 // MatchesRewritten is Matches for a request that did not match before it was
 // rewritten. "not path /free/*" must not catch it for losing that prefix.
 func (m *Matcher) MatchesRewritten(r *http.Request) (bool, error) {
-	return matchAnyReading(m.selecting, r)
+	return m.matchAnyValue(m.selecting, r)
+}
+
+// matchAnyValue also tries each value of a repeated input by itself, since a
+// placeholder joins them. If one matches, the request is then refused as ambiguous.
+func (m *Matcher) matchAnyValue(sets []MatchFunc, r *http.Request) (bool, error) {
+	matches, err := matchAnyReading(sets, r)
+	for _, input := range m.inputs {
+		values, set := repeated(r, input)
+		for i := 0; i < len(values) && !matches && err == nil; i++ {
+			if i == 0 || i == len(values)-1 { // upstreams take the first or the last
+				restore := set(values[i])
+				matches, err = matchAnyReading(sets, r)
+				restore()
+			}
+		}
+	}
+	return matches, err
 }
 
 func matchAnyReading(sets []MatchFunc, r *http.Request) (bool, error) {
@@ -72,7 +94,11 @@ func matchAnyReading(sets []MatchFunc, r *http.Request) (bool, error) {
 	}
 	// The URL is changed in place, because placeholders read it there too.
 	path, rawPath := r.URL.Path, r.URL.RawPath
-	for _, reading := range otherReadings(path) {
+	readings := otherReadings(path)
+	if kept := keepEncodedSlashes(rawPath); kept != "" {
+		readings = slices.Concat(readings, []string{kept}, otherReadings(kept))
+	}
+	for _, reading := range readings {
 		r.URL.Path, r.URL.RawPath = reading, ""
 		matches, err = matchAny(sets, r)
 		r.URL.Path, r.URL.RawPath = path, rawPath
@@ -118,6 +144,18 @@ var pathHabits = []func(string) string{
 		return path[:max(kept, min(len(path), 1))]
 	},
 }
+
+// keepEncodedSlashes returns a path as upstreams read it that split it before they
+// decode it, or "" if that makes no difference.
+func keepEncodedSlashes(rawPath string) string {
+	if rawPath == "" || !strings.Contains(strings.ToUpper(rawPath), "%2F") {
+		return ""
+	}
+	path, _ := url.PathUnescape(encodedSlashes.Replace(rawPath)) // it was decoded once already
+	return path
+}
+
+var encodedSlashes = strings.NewReplacer("%2F", "%252F", "%2f", "%252F")
 
 // otherReadings returns what each combination of pathHabits makes of a path. For
 // an ordinary path, that is nothing.

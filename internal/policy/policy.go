@@ -32,6 +32,8 @@ type Policy struct {
 	// Reads holds the names of the placeholders that are read before a request
 	// leaves, other than by matchers. Costs holds those that decide a cost or a size.
 	Reads, Costs []string
+	// inputs holds the headers, query parameters and cookies that the server reads for the policy.
+	inputs []placeholder
 
 	rules  []*Rule // one for each limit
 	server Server

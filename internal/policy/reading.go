@@ -75,7 +75,9 @@ func (r *Reading) Finish() error {
 	if r.read {
 		return r.readErr
 	}
-	r.read = true
+	if r.read, r.readErr = true, r.checkInputs(); r.readErr != nil {
+		return r.readErr
+	}
 	if upstream := r.policy.Upstream; upstream != nil {
 		order, err := upstream.Read(r.ForAPI())
 		if r.readErr = err; err != nil {
