@@ -1,14 +1,22 @@
 package e2e
 
 import (
+	"bytes"
 	"context"
+	"crypto/x509"
+	"encoding/pem"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"strings"
-	"sync/atomic"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/caddy-budget/caddy-budget/e2e/harness"
 )
@@ -16,11 +24,8 @@ import (
 func TestCallersOnHTTP2AreReadAndRefusedAlike(t *testing.T) {
 	t.Parallel()
 	pool := harness.NewPool(t)
-	c := harness.Start(t, guardedPool(pool, "allowance unlisted 1 large", "servers {\nprotocols h1 h2 h2c\n}"))
-	protocols := new(http.Protocols)
-	protocols.SetUnencryptedHTTP2(true)
-	client := &http.Client{Transport: &http.Transport{Protocols: protocols}, Timeout: harness.Patience}
-	defer client.CloseIdleConnections()
+	c := harness.Start(t, guardedPool(pool, "allowance unlisted 1 large", h2cServer))
+	client := h2cClient(t)
 	acquire := func(body io.Reader) (r harness.Response) {
 		response, err := client.Post(c.URL+harness.AcquirePath, "application/json", body)
 		if err != nil {
@@ -39,30 +44,106 @@ func TestCallersOnHTTP2AreReadAndRefusedAlike(t *testing.T) {
 	wantDelivered(t, pool, 1)
 }
 
-func TestABarredRetryOnHTTP2SparesTheOtherRequestsOfItsConnection(t *testing.T) {
+func TestAStoppedRetrySparesTheOtherRequestsOfItsConnection(t *testing.T) {
 	t.Parallel()
-	var resets atomic.Int64
-	waiting, arrived := context.WithCancel(t.Context())
-	held, release := context.WithCancel(t.Context())
-	upstream := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == "/reset" {
-			resets.Add(1)
-			panic(http.ErrAbortHandler)
-		}
-		arrived()
-		<-held.Done()
-		fmt.Fprint(w, r.Proto)
-	}))
-	upstream.EnableHTTP2 = true
-	upstream.StartTLS()
-	defer upstream.Close()
-	defer release()
-	c := harness.Start(t, guardedSite("api", "ceiling 9", upstream.URL+" {\nlb_retries 3\ntransport http {\ntls_insecure_skip_verify\n}\n}"))
-	other := inBackground(getting(c, "/other"))
-	harness.Eventually(t, "the other request has arrived", func() bool { return waiting.Err() != nil })
-	c.Get("/reset").Want(t, 502)
-	release()
-	if r := other(); r.Body != "HTTP/2.0" || resets.Load() != 1 {
-		t.Errorf("one charge was delivered %d times, and the other request got %v", resets.Load(), r)
+	for _, protocol := range []string{"http2", "h2c"} {
+		t.Run(protocol, func(t *testing.T) {
+			t.Parallel()
+			p := harness.NewProvider(t, protocol)
+			c := harness.Start(t, harness.Site("budget b {\nceiling 200\n}\n"+p.Proxy("lb_retries 3")))
+			c.Get(harness.PaidPath).Want(t, 200)
+			others := make(chan map[int]int)
+			go func() {
+				others <- harness.Parallel(100, func(int) harness.Response { return c.Get(harness.PaidPath, "Reply: hold") })
+			}()
+			p.WaitCalls(t, 101)
+			c.Get(harness.PaidPath, "Reply: drop").Want(t, 502)
+			p.Release()
+			if statuses := <-others; statuses[200] != 100 {
+				t.Errorf("the other requests got %v", statuses)
+			}
+			wantBill(t, c, p, "ceiling", 102)
+		})
 	}
+}
+
+// startNginx runs nginx with HTTP/2 over TLS, and returns its address and the path of its access log.
+func startNginx(t *testing.T) (addr, accessLog string) {
+	program, dir, addr := harness.Program(t, "nginx", "/usr/sbin/nginx"), t.TempDir(), harness.Addr(t)
+	server := httptest.NewTLSServer(nil) // for its certificate
+	server.Close()
+	key, err := x509.MarshalPKCS8PrivateKey(server.TLS.Certificates[0].PrivateKey)
+	if err != nil {
+		t.Fatal(err)
+	}
+	config := fmt.Sprintf(`daemon off; master_process off; pid nginx.pid; events {}
+		http {
+			client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+			access_log access.log; ssl_certificate tls.pem; ssl_certificate_key tls.pem;
+			server { listen %s ssl http2; return 200 $server_protocol; }
+		}`, addr)
+	for name, content := range map[string][]byte{
+		"nginx.conf": []byte(config),
+		"tls.pem": append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}),
+			pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...),
+	} {
+		if err := os.WriteFile(filepath.Join(dir, name), content, 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	cmd := exec.CommandContext(t.Context(), program, "-e", "stderr", "-p", dir, "-c", "nginx.conf")
+	cmd.Stderr = t.Output()
+	if harness.DieWithParent(cmd); cmd.Start() != nil {
+		t.Fatal("nginx did not start")
+	}
+	t.Cleanup(func() { _ = cmd.Wait() })
+	harness.Eventually(t, "nginx listens", func() bool {
+		conn, err := net.Dial("tcp", addr)
+		return err == nil && conn.Close() == nil
+	})
+	return addr, filepath.Join(dir, "access.log")
+}
+
+// nginx ends a connection with GOAWAY after 1,000 requests, and ignores those that were sent meanwhile.
+func TestNoRequestFailsAtTheRoutineGoAwayOfNginx(t *testing.T) {
+	t.Parallel()
+	const callers, each = 64, 50
+	for name, body := range map[string]string{"bodyless": "", "body": "{}"} {
+		t.Run(name, func(t *testing.T) {
+			addr, accessLog := startNginx(t)
+			c := harness.Start(t, guardedSite("b", "ceiling 99999", "https://"+addr+" {\ntransport http {\ntls_insecure_skip_verify\n}\n}"))
+			harness.Parallel(callers, func(int) (r harness.Response) {
+				for range each {
+					if r = c.Post(harness.PaidPath, body); r.Body != "HTTP/2.0" {
+						t.Errorf("a request got %v", r)
+					}
+				}
+				return r
+			})
+			wantUse(t, c, "ceiling", callers*each)
+			if served := bytes.Count(mustRead(t, accessLog), []byte(harness.PaidPath)); served != callers*each {
+				t.Errorf("nginx served %d of %d requests", served, callers*each)
+			}
+		})
+	}
+}
+
+func TestACleanStopWaitsForTheOutcomeOfCallersWhoLeft(t *testing.T) {
+	t.Parallel()
+	c, p := serveProvider(t, "ceiling 10", h2cServer)
+	client := h2cClient(t)
+	ctx, hangUp := context.WithCancel(t.Context())
+	var callers sync.WaitGroup
+	for range 10 {
+		request, _ := http.NewRequestWithContext(ctx, "POST", c.URL+harness.PaidPath, strings.NewReader("{}"))
+		request.Header.Set("Reply", "hold 404")
+		callers.Go(func() { _, _ = client.Do(request) })
+	}
+	p.WaitCalls(t, 10)
+	hangUp()
+	callers.Wait()
+	client.CloseIdleConnections()
+	time.AfterFunc(time.Second, p.Release)
+	c.Restart()
+	wantBill(t, c, p, "ceiling", 0)
 }

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"fmt"
-	"net/http"
 	"strings"
 	"testing"
 
@@ -13,87 +12,8 @@ import (
 // and upstream moved to loopback. Further pairs are replaced too.
 func recipe(t *testing.T, heading, upstream string, pairs ...string) string {
 	t.Helper()
-	for _, domain := range []string{"gateway", "api", "llm"} {
-		pairs = append(pairs, domain+".example.com {", "http://:{$PORT} {\nbind 127.0.0.1")
-	}
+	pairs = append(pairs, "api.example.com {", "http://:{$PORT} {\nbind 127.0.0.1")
 	return strings.NewReplacer(append(pairs, "127.0.0.1:8000", upstream)...).Replace(harness.BlockUnder(t, "docs/recipes.md", "caddyfile", heading))
-}
-
-func TestRecipeForSwarmConnectsSettings(t *testing.T) {
-	t.Parallel()
-	pool, door := harness.NewPool(t), harness.Addr(t)
-	config := recipe(t, "Move over from swarm_connect's settings", pool.Addr, "http://:1634", "http://"+door)
-	buy := func() harness.Response { return harness.Send(t.Context(), "POST", "http://"+door+smallBuy, "") }
-	beeURL := "SWARM_BEE_API_URL=http://" + pool.Bee.Addr
-
-	c := harness.Start(t, config, beeURL, "POOL_DAILY_ALLOWANCES=https://app.example=2,https://other.example=50", "POOL_DEFAULT_DAILY_ALLOWANCE=1",
-		"POOL_ALLOWANCE_PER_IP=3", "STAMP_POOL_MAX_PURCHASES_PER_HOUR=4", "STAMP_DAILY_BZZ_PER_CALLER=0.012", "X402_MAX_STAMP_BZZ=0.01")
-	wantRoom(t, 2, acquiring(c, appOrigin, "small"))
-	wantRoom(t, 3, acquiring(c, otherOrigin, "small")).Want(t, 429, "detail.limit", "share")
-	wantRoom(t, 1, acquiring(c, "", "small"))
-	c.Post(harness.BuyPath, `{"duration_hours":48}`).Want(t, 400, "detail.limit", "single")
-	wantRoom(t, 2, func() harness.Response { return c.Post(harness.BuyPath, "{}") }).Want(t, 429, "detail.limit", "caller")
-	wantRoom(t, 4, buy)
-	c.Get("/api/v1/pool/available").Want(t, 403)
-	c.Get(harness.BuyPath).Want(t, 403)
-	c.Kill()
-
-	defaults := harness.Start(t, config, beeURL)
-	defaults.Acquire("", "large").Want(t, 200)
-	wantRoom(t, 10, buy)
-}
-
-func TestRecipeForShadow(t *testing.T) {
-	t.Parallel()
-	const heading = "Try limits in shadow first"
-	pool := harness.NewPool(t)
-	c := harness.Start(t, recipe(t, heading, pool.Addr))
-	for range 5 {
-		c.Acquire("", "small").Want(t, 200)
-	}
-	var shown string
-	for command := range strings.Lines(harness.BlockUnder(t, "docs/recipes.md", "sh", heading)) {
-		shown += c.MustRun(strings.Fields(command)[1:]...)
-	}
-	wantWords(t, shown, "(unlisted)|small", "refuse")
-	c.Reload(recipe(t, heading, pool.Addr, "shadow", ""))
-	c.Acquire("", "small").Want(t, 429, "detail.used", "5")
-}
-
-func TestRecipeForAShareForEachAddress(t *testing.T) {
-	t.Parallel()
-	c := harness.Start(t, recipe(t, "Give each address a share", harness.NewPool(t).Addr, "10.0.0.5", "127.0.0.1"))
-	from := func(i int, size string) func() harness.Response {
-		return acquiring(c, appOrigin, size, fmt.Sprint("X-Forwarded-For: 198.51.100.", i))
-	}
-	for i := range 4 {
-		wantRoom(t, 4, from(i, "small")).Want(t, 429, "detail.limit", "share")
-	}
-	wantRoom(t, 4, from(4, "small"))
-	wantRoom(t, 0, from(5, "small")).Want(t, 429, "detail.limit", "allowance")
-	wantRoom(t, 4, from(0, "large"))
-}
-
-func TestRecipeForX402(t *testing.T) {
-	t.Parallel()
-	pool := harness.NewPool(t)
-	pool.Script(func(r *http.Request) harness.Behaviour {
-		receipts := http.Header{}
-		for claim, receipt := range map[string]string{"X-Payment": "X-Payment-Response", "Payment-Signature": "Payment-Response"} {
-			if r.Header.Get(claim) == "genuine" {
-				receipts.Set(receipt, "settled")
-			}
-		}
-		return harness.Behaviour{Header: receipts}
-	})
-	c := harness.Start(t, recipe(t, "Let callers pay with x402", pool.Addr))
-	for range 12 {
-		c.Acquire("", "large", "X-Payment: genuine").Want(t, 200)
-		c.Acquire("", "small", "Payment-Signature: genuine").Want(t, 200)
-	}
-	wantRoom(t, 3, acquiring(c, "", "small")).Want(t, 429, "detail.alternative.payment", "x402")
-	wantRoom(t, 2, acquiring(c, "", "small", "X-Payment: junk", "X-Payment-Response: forged")).Want(t, 429, "detail.limit", "caller")
-	wantNoWords(t, c.Get(harness.StatusPath, "X-Payment: junk").Want(t, 200).Body, harness.BatchID)
 }
 
 func TestRecipeForAMonthlyQuota(t *testing.T) {
@@ -114,22 +34,76 @@ func TestRecipeForAMonthlyQuota(t *testing.T) {
 	c.Get("/v1/search", "Authorization: Bearer another").Want(t, 200)
 }
 
-func TestRecipeForTokens(t *testing.T) {
+func TestRecipeForAKeyInEitherOfTwoHeaders(t *testing.T) {
 	t.Parallel()
-	c := harness.Start(t, recipe(t, "A token budget for a language model", mirrorAPI(t)))
-	// The upstream mirrors the request, so each one carries the usage to report.
-	chat := func(key string, most, total int) harness.Response {
-		return c.Post("/v1/chat/completions", fmt.Sprintf(`{"model":"m","max_tokens":%d,"usage":{"total_tokens":%d}}`, most, total), "Authorization: Bearer "+key)
+	p := harness.NewProvider(t, "http1")
+	c := harness.Start(t, recipe(t, "A key in either of two headers", p.Addr))
+	forms := [][]string{{"Authorization: Bearer ann"}, {"X-Api-Key: ann"}, {"Authorization: Bearer bob", "X-Api-Key: ann"}}
+	repeat(t, 100, 200, func(i int) harness.Response { return c.Get(harness.PaidPath, forms[i%len(forms)]...) })
+	for _, form := range forms {
+		c.Get(harness.PaidPath, form...).Want(t, 429)
+	}
+	for _, call := range p.Calls() {
+		if call.Header.Get("Authorization") != "Bearer ann" || call.Header.Get("X-Api-Key") != "" {
+			t.Fatalf("ann was charged for a request with %v", call.Header)
+		}
+	}
+	c.Get(harness.PaidPath, "X-Api-Key: bob").Want(t, 200)
+}
+
+func TestRecipeForFailedLogins(t *testing.T) {
+	t.Parallel()
+	p := harness.NewProvider(t, "http1")
+	c := harness.Start(t, "{\nservers {\ntrusted_proxies static 127.0.0.1\n}\n}\n"+recipe(t, "A limit on failed logins", p.Addr))
+	login := func(address int, user, reply string) harness.Response {
+		return c.Post("/login", "username="+user+"&password=x", "Content-Type: application/x-www-form-urlencoded",
+			fmt.Sprint("X-Forwarded-For: 198.51.100.", address), "Reply: "+reply)
 	}
 	for range 30 {
-		chat("a", 4000, 100).Want(t, 200)
+		login(0, "ann", "303").Want(t, 303)
 	}
-	chat("a", 4000, 96_000).Want(t, 200)
-	chat("a", 1001, 1).Want(t, 429, "limit", "caller", "used", "99000")
-	chat("a", 1000, 1).Want(t, 200)
-	chat("b", 4097, 1).Want(t, 400, "code", "COST_EXCEEDS_LIMIT")
-	c.Post("/v1/chat/completions", `{"model":"m"}`).Want(t, 400, "code", "REQUEST_UNREADABLE")
-	c.Post("/v1/completions", "{}").Want(t, 404)
-	chat("b", 1, 5_000_000).Want(t, 200)
-	chat("c", 1, 1).Want(t, 429, "limit", "everyone")
+	if statuses := harness.Parallel(30, func(int) harness.Response { return login(0, "ann", "401") }); statuses[401] != 5 || len(p.Calls()) != 35 {
+		t.Errorf("30 guesses at once got %v", statuses)
+	}
+	login(0, "bob", "303").Want(t, 429, "limit", "address")
+	c.Get("/login").Want(t, 200)
+	repeat(t, 15, 401, func(i int) harness.Response { return login(i+1, "ann", "401") })
+	c.Post("/login/", `{"username":"ann"}`).Want(t, 429, "limit", "account")
+	login(99, "bob", "303").Want(t, 303)
+}
+
+func TestRecipeForShadow(t *testing.T) {
+	t.Parallel()
+	const heading = "Try limits in shadow first"
+	api := mirrorAPI(t)
+	c := harness.Start(t, recipe(t, heading, api))
+	repeat(t, 5, 200, func(int) harness.Response { return c.Get("/v1/search") })
+	var shown string
+	for command := range strings.Lines(harness.BlockUnder(t, "docs/recipes.md", "sh", heading)) {
+		shown += c.MustRun(strings.Fields(command)[1:]...)
+	}
+	wantWords(t, shown, "daily", "refuse")
+	c.Reload(recipe(t, heading, api, "shadow", ""))
+	c.Get("/v1/search").Want(t, 429, "used", "5")
+}
+
+func TestTheConfigsOfTheRoutingPageCountRight(t *testing.T) {
+	t.Parallel()
+	for heading, path := range map[string]string{
+		"Choose requests with the budget's matcher": "/v1/chat/", "Rewrites": "/api/v1/chat", "Authentication": "/v1/chat", "Failover": "/v1/chat",
+	} {
+		t.Run(heading, func(t *testing.T) {
+			p := harness.NewProvider(t, "http1")
+			first := p.Addr
+			if heading == "Failover" {
+				first = harness.Addr(t)
+			}
+			c := harness.Start(t, strings.NewReplacer(":8080", ":{$PORT}", "127.0.0.1:8000", first, "127.0.0.1:8001", p.Addr, "127.0.0.1:9000", authService(t),
+				"1000 per", "3 per", "100 per", "3 per").Replace(harness.BlockUnder(t, "docs/routing.md", "caddyfile", heading)))
+			wantRoom(t, 3, func() harness.Response { return c.Post(path, `{"model":"big"}`, "Token: ann") })
+			if calls := p.Calls(); p.Bill("") != 3 || calls[0].BodySize != 15 {
+				t.Errorf("the provider got %+v", calls)
+			}
+		})
+	}
 }

@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"os"
 	"regexp"
 	"runtime"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -151,5 +153,67 @@ func TestWebSocketsPassAndAreChargedOnce(t *testing.T) {
 				wantUse(t, c, "calls", 1)
 			}
 		})
+	}
+}
+
+func TestAnAnswerOfAnySizeSettlesInConstantMemory(t *testing.T) {
+	t.Parallel()
+	const size, usage = 100_000_000, `"usage":{"total":600}`
+	type answer struct{ contentType, head, filler, tail string }
+	answers := map[string]answer{
+		"one long string":  {"application/json", `{"text":"`, "x", `",` + usage + `}`},
+		"a long array":     {"application/json", `{"data":[`, `{"embedding":[0.25,0.5],"usage":{"total":1}},`, `0],` + usage + `}`},
+		"the usage first":  {"application/json", `{` + usage + `,"text":"`, "x", `"}`},
+		"many events":      {"text/event-stream", "", `data: {"text":"` + strings.Repeat("x", 200) + `","usage":null}` + "\n\n", "data: {" + usage + "}\n\ndata: [DONE]\n\n"},
+		"one long event":   {"text/event-stream; charset=utf-8", `data: {"text":"`, "x", `",` + usage + "}\r\n\r\n"},
+		"one long keyname": {"application/json", `{"`, "x", `":1,` + usage + `}`},
+	}
+	c := harness.Start(t, guardedSite("b", "limit tokens 99999 per day {\nby {query.answer}\nsettle {budget.response.body.usage.total}\n}",
+		harness.Serve(t, func(w http.ResponseWriter, r *http.Request) {
+			a := answers[r.URL.Query().Get("answer")]
+			w.Header().Set("Content-Type", a.contentType)
+			fmt.Fprint(w, a.head)
+			block := []byte(strings.Repeat(a.filler, 1<<16/len(a.filler)))
+			for sent := 0; sent < size; sent += len(block) {
+				_, _ = w.Write(block)
+			}
+			fmt.Fprint(w, a.tail)
+		})))
+	before := peakMemory(t, c)
+	for name := range answers {
+		query := "?answer=" + url.QueryEscape(name)
+		if n, err := io.Copy(io.Discard, openStream(t, "GET", c.URL+query, nil).Body); n < size || err != nil {
+			t.Errorf("%s: %d bytes arrived: %v", name, n, err)
+		}
+		c.Get(leftPath+query).Want(t, 200, "limits.0.used", "600")
+		if grown := peakMemory(t, c) - before; grown > 50 && !harness.Race() {
+			t.Fatalf("%s: memory grew by %d MiB", name, grown)
+		}
+	}
+	t.Logf("memory grew by %d MiB", peakMemory(t, c)-before)
+}
+
+func TestAnEndlessStreamSettlesOnItsLastUsageWhenItIsCut(t *testing.T) {
+	t.Parallel()
+	const events = 200_000
+	cut := make(chan struct{})
+	c := harness.Start(t, guardedSite("b", "limit tokens 1000000 per day {\nsettle {budget.response.body.total}\n}", harness.Serve(t, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "text/event-stream")
+		for i := range events {
+			fmt.Fprintf(w, "data: {\"text\":\"%0500d\",\"total\":%d}\n\n", 0, i+1)
+		}
+		w.(http.Flusher).Flush()
+		<-cut
+		panic(http.ErrAbortHandler)
+	})))
+	before := peakMemory(t, c)
+	lines := bufio.NewScanner(openStream(t, "GET", c.URL, nil).Body)
+	for n := 0; n < 2*events && lines.Scan(); n++ { // none is held back
+	}
+	close(cut)
+	awaitSettlements(t, c, 1)
+	wantUse(t, c, "tokens", events)
+	if grown := peakMemory(t, c) - before; grown > 50 && !harness.Race() {
+		t.Errorf("memory grew by %d MiB", grown)
 	}
 }
