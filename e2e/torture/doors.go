@@ -27,8 +27,9 @@ type door struct {
 // A counter is the torture's own account of one of the gateway's counters.
 type counter struct {
 	limit, size, origin string
-	amount              int64
-	cost                func(harness.Spend) int64
+	// amount is the most that the limit has allowed at any time.
+	amount int64
+	cost   func(harness.Spend) int64
 	// excess is how far the gateway's count was above the upstream's at the last check.
 	excess int64
 }
@@ -50,38 +51,52 @@ func inBZZ(spend harness.Spend) int64 {
 
 func between(random *rand.Rand, low, high int64) int64 { return low + random.Int64N(high-low+1) }
 
-// The paced door's window is so short that room returns during a run.
 const (
+	// The paced door's window is so short that room returns during a run.
 	pacedAmount = 5
 	pacedWindow = 500 * time.Millisecond
+	// The narrow door has few places, and its upstream is mostly slow.
+	narrowPlaces = 2
 )
 
 // newDoors returns budgets with random amounts, which the load of one ledger
-// exhausts more often than not. The first is the paced one.
+// exhausts more often than not.
 func newDoors(t harness.T, random *rand.Rand) []*door {
 	paced := generalDoor(t, "paced", 6)
 	paced.lines = fmt.Sprintf("limit pace %d per %v", pacedAmount, pacedWindow)
-	busy, huge := generalDoor(t, "busy", 45), generalDoor(t, "huge", 23)
-	busy.limit("daily", between(random, 400, 1400), "per day", perRequest)
-	busy.limit("hourly", between(random, 400, 1400), "per hour", perRequest)
+	narrow := generalDoor(t, "narrow", 10, faultHeader, "slow")
+	narrow.lines = fmt.Sprintf("limit places %d concurrent", narrowPlaces)
+	busy, huge := generalDoor(t, "busy", 30), generalDoor(t, "huge", 13)
+	busy.limit("daily", between(random, 300, 1000), "per day", perRequest)
+	busy.limit("hourly", between(random, 300, 1000), "per hour", perRequest)
 	huge.limit("monthly", 1_000_000_000, "per month", perRequest)
-	wallet, treasury := beeDoor(t, "wallet", 2), beeDoor(t, "treasury", 20)
+	huge.limit("lifetime", 1_000_000_000, "per ever", perRequest)
+	prepaid, plans := generalDoor(t, "prepaid", 10, "Origin", customer), generalDoor(t, "plans", 10, "Origin", customer)
+	prepaid.limit("balance", 0, "per ever { by {header.Origin} }", perRequest)
+	plans.limit("plan", configuredPlan, fmt.Sprintf("per month from %d { by {header.Origin} }", between(random, 1, 31)), perRequest)
+	prepaid.counters[0].origin, plans.counters[0].origin = customer, customer
+	wallet, treasury := beeDoor(t, "wallet", 2), beeDoor(t, "treasury", 15)
 	wallet.limit("ceiling", between(random, 10, 50), "per hour", perRequest)
 	wallet.limit("daily", between(random, 3, 15), "BZZ per day", inBZZ) // above the dearest purchase
 	treasury.lines += "ceiling unlimited\n"
-	treasury.limit("daily", between(random, 100, 300), "BZZ per day", inBZZ)
-	return []*door{paced, busy, huge, wallet, treasury, poolDoor(t, random, 4)}
+	treasury.limit("daily", between(random, 100, 250), "BZZ per day", inBZZ)
+	return []*door{paced, narrow, busy, huge, prepaid, plans, wallet, treasury, poolDoor(t, random, 4)}
 }
 
-// limit adds a limit with one counter for everyone.
+// limit adds a limit with one counter.
 func (d *door) limit(name string, amount int64, rest string, cost func(harness.Spend) int64) {
 	d.lines += fmt.Sprintf("limit %s %d %s\n", name, amount, rest)
 	d.counters = append(d.counters, &counter{limit: name, amount: amount * unit, cost: cost})
 }
 
-func generalDoor(t harness.T, name string, share int) *door {
+// generalDoor returns a door without an API. Its requests carry the header, if a name and a value are given.
+func generalDoor(t harness.T, name string, share int, header ...string) *door {
 	return &door{name: name, share: share, upstream: &harness.NewPool(t).Upstream, order: func(*rand.Rand) (string, string, harness.Spend) {
-		return harness.AcquirePath, "{}", harness.Spend{Header: http.Header{}}
+		spend := harness.Spend{Header: http.Header{}}
+		if header != nil {
+			spend.Header.Set(header[0], header[1])
+		}
+		return harness.AcquirePath, "{}", spend
 	}}
 }
 

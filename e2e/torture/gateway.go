@@ -21,6 +21,8 @@ type gateway struct {
 	caddy  *harness.Caddy
 	doors  []*door
 	began  time.Time
+	// operator changes amounts while the load runs.
+	operator *operator
 	// ranOut holds "door limit bucket size" of each counter that has refused.
 	ranOut map[string]bool
 }
@@ -31,8 +33,16 @@ func newGateway(t harness.T, random *rand.Rand, r *report) *gateway {
 		d.upstream.Script(misbehave)
 	}
 	g.caddy = harness.Start(t, g.config())
+	g.operator = newOperator(g)
 	return g
 }
+
+func (g *gateway) door(name string) *door {
+	return g.doors[slices.IndexFunc(g.doors, func(d *door) bool { return d.name == name })]
+}
+
+// blocks spreads a block that was written on one line over several.
+var blocks = strings.NewReplacer("{ ", "{\n", " }", "\n}")
 
 // config returns the Caddyfile, each time in another order.
 func (g *gateway) config() string {
@@ -42,7 +52,7 @@ func (g *gateway) config() string {
 		lines := strings.Split(d.lines, "\n")
 		g.random.Shuffle(len(lines), func(a, b int) { lines[a], lines[b] = lines[b], lines[a] })
 		fmt.Fprintf(&site, "handle_path /%s/* {\nbudget %[1]s {\nstatus_path /left\n%s\n}\nreverse_proxy %s\n}\n",
-			d.name, strings.Join(lines, "\n"), d.upstream.Addr)
+			d.name, blocks.Replace(strings.Join(lines, "\n")), d.upstream.Addr)
 	}
 	return harness.Site(site.String())
 }
@@ -55,10 +65,11 @@ func (g *gateway) round() {
 		g.caddy.Reload(g.config())
 		g.report.reloads++
 	}
+	l.group.Go(func() { g.operator.work(l.running) })
 	<-l.reached
 	time.Sleep(time.Duration(g.random.Int64N(int64(time.Millisecond))))
-	crash := g.random.IntN(20) > 0
-	l.stopped.Store(true)
+	crash := g.random.IntN(8) > 0
+	l.stop()
 	if crash {
 		g.caddy.Kill()
 		g.report.kills++
@@ -70,6 +81,10 @@ func (g *gateway) round() {
 	took := time.Since(start)
 	g.caddy.Start()
 
+	g.operator.check()
+	if held, _ := g.standing(g.door("narrow"), &counter{limit: "places"}); held != 0 {
+		g.violation("%d places are still taken after a restart", held/unit)
+	}
 	for _, d := range g.doors {
 		sent, inFlight := g.tally(d, l.calls)
 		for _, c := range d.counters {
@@ -77,6 +92,9 @@ func (g *gateway) round() {
 			if crash && c.amount >= 100*unit {
 				// "About one second of recent use" is taken to be at most two.
 				ahead = min(c.amount/100, int64(2*float64(c.sum(sent))/min(took.Seconds(), 1)))
+			}
+			if !crash {
+				inFlight = nil // a clean stop waits for each outcome
 			}
 			g.check(d, c, c.sum(inFlight), ahead)
 		}
@@ -90,6 +108,10 @@ func (g *gateway) tally(d *door, calls []call) (sent, inFlight []harness.Spend) 
 			continue
 		}
 		g.report.requests++
+		if c.broken {
+			g.report.broken++ // it may never be charged, not even by a crash
+			continue
+		}
 		sent = append(sent, c.spend)
 		switch r := c.response; r.Status {
 		case 0:
@@ -116,7 +138,8 @@ func (g *gateway) tally(d *door, calls []call) (sent, inFlight []harness.Spend) 
 }
 
 func (g *gateway) check(d *door, c *counter, inFlight, ahead int64) {
-	used, spent := g.used(d, c), c.sum(d.upstream.Spends())
+	used, _ := g.standing(d, c)
+	spent := c.sum(d.upstream.Spends())
 	forfeited := used - spent - c.excess
 	c.excess = used - spent
 	g.report.checks++
@@ -135,28 +158,38 @@ func (g *gateway) check(d *door, c *counter, inFlight, ahead int64) {
 	}
 }
 
-func (g *gateway) used(d *door, c *counter) int64 {
+// standing returns a counter's use and amount, as the gateway has them.
+func (g *gateway) standing(d *door, c *counter) (used, amount int64) {
 	var status struct {
 		Limits []struct {
-			Limit, Size string
-			Used        float64
+			Limit, Size     string
+			Used, Allowance float64
 		}
 	}
 	g.caddy.Get("/"+d.name+"/left", "Origin: "+c.origin).Want(g.t, http.StatusOK).Decode(g.t, &status)
 	for _, line := range status.Limits {
 		if line.Limit == c.limit && line.Size == c.size {
-			return int64(math.Round(line.Used * unit))
+			return int64(math.Round(line.Used * unit)), int64(math.Round(line.Allowance * unit))
 		}
 	}
 	g.t.Fatalf("the status of %s lacks %s %s", d.name, c.limit, c.size)
-	return 0
+	return 0, 0
 }
 
-// finish checks the paced door. A request was admitted some time between being
+// checkNarrow checks that the narrow door's upstream never had too many slow requests at once.
+func (g *gateway) checkNarrow() {
+	slow := slices.DeleteFunc(g.door("narrow").upstream.Spends(), func(spend harness.Spend) bool { return spend.Header.Get(faultHeader) != "slow" })
+	for i := narrowPlaces; i < len(slow); i++ {
+		if slow[i].At.Sub(slow[i-narrowPlaces].At) < behaviours["slow"].Delay {
+			g.violation("more than %d requests were in flight at once", narrowPlaces)
+		}
+	}
+}
+
+// checkPaced checks the paced door. A request was admitted some time between being
 // sent and arriving, so those that did both within one window must fit in it.
-func (g *gateway) finish() {
-	g.caddy.Kill()
-	paced := g.doors[0].upstream.Spends()
+func (g *gateway) checkPaced() {
+	paced := g.door("paced").upstream.Spends()
 	sentAt := func(spend harness.Spend) time.Time {
 		since, _ := strconv.ParseInt(spend.Header.Get(sentHeader), 10, 64)
 		return g.began.Add(time.Duration(since))
@@ -170,7 +203,13 @@ func (g *gateway) finish() {
 			g.violation("%d paced requests passed within %v, and the limit is %d", len(within), pacedWindow, pacedAmount)
 		}
 	}
-	g.report.counters++ // the paced one
+}
+
+func (g *gateway) finish() {
+	g.caddy.Kill()
+	g.checkPaced()
+	g.checkNarrow()
+	g.report.counters += 2
 	g.report.exhausted += len(g.ranOut)
 	for _, d := range g.doors {
 		g.report.spends += len(d.upstream.Spends())

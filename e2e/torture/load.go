@@ -2,11 +2,13 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
+	"net"
 	"net/http"
 	"strconv"
+	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/caddy-budget/caddy-budget/e2e/harness"
@@ -36,11 +38,14 @@ type call struct {
 	door     *door
 	spend    harness.Spend
 	response harness.Response
+	// broken says that the request's body never ended.
+	broken bool
 }
 
 // load is a group of callers who send requests until they are stopped.
 type load struct {
-	stopped atomic.Bool
+	running context.Context
+	stop    context.CancelFunc
 	group   sync.WaitGroup
 	// reached is closed once the number of calls that was asked for have ended.
 	reached chan struct{}
@@ -51,11 +56,12 @@ type load struct {
 
 func (g *gateway) startLoad(calls int) *load {
 	l := &load{reached: make(chan struct{})}
+	l.running, l.stop = context.WithCancel(context.Background())
 	for range callers {
 		random := rand.New(rand.NewPCG(g.random.Uint64(), 0))
 		l.group.Go(func() {
-			for !l.stopped.Load() {
-				c := g.call(random)
+			for l.running.Err() == nil {
+				c := g.call(l.running, random)
 				l.mu.Lock()
 				if l.calls = append(l.calls, c); len(l.calls) == calls {
 					close(l.reached)
@@ -67,7 +73,7 @@ func (g *gateway) startLoad(calls int) *load {
 	return l
 }
 
-func (g *gateway) call(random *rand.Rand) call {
+func (g *gateway) call(running context.Context, random *rand.Rand) call {
 	doors := g.doors
 	for n := random.IntN(100); n >= doors[0].share; doors = doors[1:] {
 		n -= doors[0].share
@@ -80,11 +86,39 @@ func (g *gateway) call(random *rand.Rand) call {
 	for name := range spend.Header {
 		headers = append(headers, name+": "+spend.Header.Get(name))
 	}
+	path = "/" + doors[0].name + path
+	if random.IntN(12) == 0 {
+		g.breakUpload(running, random, path, body, headers)
+		return call{door: doors[0], broken: true}
+	}
 	patience := harness.Patience
 	if random.IntN(50) == 0 {
 		patience = time.Duration(random.Int64N(int64(5 * time.Millisecond))) // hangs up
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	return call{doors[0], spend, harness.Send(ctx, http.MethodPost, g.caddy.URL+"/"+doors[0].name+path, body, headers...)}
+	return call{door: doors[0], spend: spend, response: harness.Send(ctx, http.MethodPost, g.caddy.URL+path, body, headers...)}
+}
+
+// breakUpload sends a request whose body is malformed or lacks its end. The
+// caller then hangs up at once, or soon, or stalls for as long as the load runs.
+func (g *gateway) breakUpload(running context.Context, random *rand.Rand, path, body string, headers []string) {
+	conn, err := net.Dial("tcp", g.caddy.Addr)
+	if err != nil {
+		return // the gateway is gone
+	}
+	body += " "
+	chunk := fmt.Sprintf("Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n", len(body), body)
+	announced := fmt.Sprintf("Content-Length: %d\r\n\r\n", len(body)+1)
+	rests := []string{announced, announced + body, chunk, chunk + "zz\r\n", "Trailer: a b\r\n" + chunk + "0\r\n\r\n"}
+	fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: gateway\r\n%s\r\n%s", path, strings.Join(headers, "\r\n"), rests[random.IntN(len(rests))])
+	hangUp := func() { conn.Close() }
+	switch random.IntN(3) {
+	case 0:
+		hangUp()
+	case 1:
+		time.AfterFunc(time.Duration(random.Int64N(int64(20*time.Millisecond))), hangUp)
+	default:
+		context.AfterFunc(running, func() { time.AfterFunc(5*time.Millisecond, hangUp) }) // so that a kill finds it open
+	}
 }

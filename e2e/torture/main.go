@@ -1,8 +1,9 @@
 // Command torture drives random load through the real binary while it kills,
-// stops and reloads it, callers hang up, and upstreams fail. After every restart
-// it compares each counter with the upstream's own record: nothing that was
-// spent may be missing or past the limit, and no more may be forfeited than the
-// requests in flight and the room that was written ahead of use.
+// stops and reloads it, callers hang up or break their uploads, upstreams fail,
+// and an operator grants and sets amounts. After every restart it compares each
+// counter with the upstream's own record. Nothing that was spent may be missing or
+// past the limit. After a clean stop the two must be equal; a kill may forfeit
+// only the whole requests in flight and the room that was written ahead of use.
 //
 //	go run ./e2e/torture -kills 1000
 package main
@@ -46,7 +47,8 @@ type report struct {
 	took                          time.Duration
 	kills, stops, reloads         int
 	requests, refused, unanswered int
-	spends                        int
+	broken, spends                int
+	grants, repeats, sets         int
 	counters, exhausted           int
 	// checks counts comparisons of a counter with the record; ahead, those that
 	// found more forfeited than was in flight.
@@ -59,10 +61,12 @@ type report struct {
 
 func (r *report) String() string {
 	return fmt.Sprintf(`%d kills, %d clean stops and %d reloads in %v
-%d requests: %d refused, %d without an answer; the upstreams recorded %d spends
+%d requests: %d refused, %d without an answer, %d broken or stalled uploads; the upstreams recorded %d spends
+%d grants, %d repeats of a grant's id and %d amounts set
 %d counters, of which %d ran out; %d comparisons with the upstreams' records
 %d found room forfeited beyond the requests in flight, at most %.2f%% of a limit
 %d violations
-`, r.kills, r.stops, r.reloads, r.took.Round(time.Second), r.requests, r.refused, r.unanswered, r.spends,
+`, r.kills, r.stops, r.reloads, r.took.Round(time.Second), r.requests, r.refused, r.unanswered, r.broken, r.spends,
+		r.grants, r.repeats, r.sets,
 		r.counters, r.exhausted, r.checks, r.ahead, 100*r.worstAhead, r.violations)
 }
