@@ -252,3 +252,29 @@ func (l *Limit) ForLines(h *Hasher) []Charge {
 	slices.SortFunc(charges, func(a, b Charge) int { return cmp.Compare(a.Key, b.Key) })
 	return charges
 }
+
+// PatternNames names each for line that is a pattern, by its key in ForLines. A
+// lone star and a network are no secret. Other values that are hashed stay so,
+// unless the limit reveals them.
+func (l *Limit) PatternNames(h *Hasher) map[string]string {
+	names := map[string]string{}
+	for plain := range l.For {
+		values := splitPlainKey(plain)
+		i := slices.IndexFunc(l.shapes, func(s shape) bool {
+			pattern, fits := s.appendPattern(nil, values)
+			return fits && string(pattern) == plain
+		})
+		if i < 0 {
+			continue
+		}
+		key := l.key(h, values)
+		parts := l.split(key, Dimension.fromAPI)
+		for n, value := range values {
+			if value == wildcard || l.shapes[i][n].kind == network || l.Reveal && value != "" {
+				parts[n] = value
+			}
+		}
+		names[key] = Printable(strings.Join(parts, separator))
+	}
+	return names
+}

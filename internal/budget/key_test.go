@@ -128,6 +128,17 @@ func TestTheMostSpecificForLineWins(t *testing.T) {
 	}
 }
 
+func TestAPatternIsNamedAsFarAsItIsNoSecret(t *testing.T) {
+	h := NewHasher([]byte("secret"))
+	_, l := forLimit(t, []Dimension{BySize, "{key}"}, "small|*=2", "small|10.1.0.0/16=3", "large|sk-*=4", "large|ann=5")
+	want := map[string]string{
+		"small|" + h.Hash("*"): "small|*", "small|" + h.Hash("10.1.0.0/16"): "small|10.1.0.0/16", "large|" + h.Hash("sk-*"): "large|" + h.Hash("sk-*"),
+	}
+	if diff := cmp.Diff(want, l.PatternNames(h)); diff != "" {
+		t.Error(diff)
+	}
+}
+
 func TestAForLineThatCanNeverFitIsAnError(t *testing.T) {
 	for _, c := range []struct {
 		by          Dimension
