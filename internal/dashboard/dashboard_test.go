@@ -66,10 +66,14 @@ func follow(t *testing.T, g *operatortest.Gateway, page *httptest.ResponseRecord
 
 func TestANewLedgerShowsEachLimitInForce(t *testing.T) {
 	g := operatortest.New(t)
-	g.AddStamps()
-	wantText(t, front(g.Start()), "Every budget is admitting requests", "The ledger is new",
+	stamps := g.AddStamps()
+	if err := stamps.AddFor(stamps.Limit("caller"), "10.1.0.0/16", 2*budget.One); err != nil {
+		t.Fatal(err)
+	}
+	wantText(t, get(dashboardOf(g.Start()), http.MethodGet, "/?show_budget=stamps&show_limit=caller"), "No key was found")
+	wantText(t, front(g), "Every budget is admitting requests", "The ledger is new",
 		"allowance per day for each origin and size (unlisted) 3 small, 3 medium, 3 large https://app.example 20 small, 20 medium, 2 large No key in use",
-		"ceiling 30 requests per hour 0 of 30 requests", "single 2 BZZ per request", "caller 0.5 BZZ per day for each IP address",
+		"ceiling 30 requests per hour 0 of 30 requests", "single 2 BZZ per request", "caller per day for each IP address 10.1.0.0/16 2 BZZ any other 0.5 BZZ",
 		"2,000,000 tokens any other 100,000 tokens", "!unlimited")
 }
 

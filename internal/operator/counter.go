@@ -14,7 +14,7 @@ import (
 type CallerKey struct {
 	Key      string `json:"key"`
 	Revealed string `json:"revealed,omitempty"`
-	// Name is budget.Limit.CallerName, where that is not the key itself.
+	// Name is budget.Limit.CallerName, or the pattern of a for line, where that is not the key itself.
 	Name string `json:"name,omitempty"`
 }
 

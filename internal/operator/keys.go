@@ -111,8 +111,11 @@ func (c *Console) listed(l *budget.Limit, hasher *budget.Hasher) (counters []bud
 		}
 		return counters
 	}
+	patterns := l.PatternNames(hasher)
 	for _, line := range l.ForLines(hasher) {
-		counters = append(counters, budget.Counter{Key: line.Key, Revealed: line.Revealed, Standing: budget.Standing{Allowance: line.Amount}})
+		if patterns[line.Key] == "" {
+			counters = append(counters, budget.Counter{Key: line.Key, Revealed: line.Revealed, Standing: budget.Standing{Allowance: line.Amount}})
+		}
 	}
 	return counters
 }

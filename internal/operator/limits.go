@@ -1,6 +1,7 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -96,8 +97,11 @@ func (s standings) limitOf(l *budget.Limit, hasher *budget.Hasher) Limit {
 		limit.MaxKeys = l.MaxKeys
 	}
 	if hasher != nil || !l.Hashed() {
+		patterns := l.PatternNames(hasher)
 		for _, charge := range l.ForLines(hasher) {
-			limit.For = append(limit.For, KeyAmount{callerKeyOf(l, charge.Key, charge.Revealed), charge.Amount})
+			key := callerKeyOf(l, charge.Key, charge.Revealed)
+			key.Name = cmp.Or(patterns[charge.Key], key.Name)
+			limit.For = append(limit.For, KeyAmount{key, charge.Amount})
 		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(s.set[l])) {
