@@ -67,11 +67,9 @@ func (h *Handler) Provision(ctx caddy.Context) (err error) {
 // Describe implements delivery.Budget.
 func (h *Handler) Describe() delivery.Description {
 	d := delivery.Description{Name: h.Name, Source: h.Source, Reads: h.policy.Reads, Costs: h.policy.Costs}
-	loaded := h.matchers.loaded
-	if h.Match != nil {
-		d.Match, loaded = loaded[0], loaded[1:]
+	if d.LimitMatches = h.matchers.loaded; h.Match != nil {
+		d.Match, d.LimitMatches = d.LimitMatches[0], d.LimitMatches[1:]
 	}
-	d.Reads = slices.Concat(d.Reads, delivery.ReadBy(slices.Concat(loaded...)))
 	if h.API != "" {
 		d.Costs = append(slices.Clip(d.Costs), delivery.WholeBody)
 	}

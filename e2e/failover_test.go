@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"testing"
 
@@ -39,4 +40,19 @@ func TestAnErrorPageMayComeFromAnotherServer(t *testing.T) {
 	pages := harness.Serve(t, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusTeapot) })
 	c := harness.Start(t, proxiedPool("", "reverse_proxy "+harness.Addr(t)+"\nhandle_errors {\nrewrite * /sorry\nreverse_proxy "+pages+"\n}"))
 	c.Acquire("", "small").Want(t, http.StatusTeapot)
+}
+
+func TestARequestThatWasTurnedDownIsRetriedWithItsBody(t *testing.T) {
+	t.Parallel()
+	p := harness.NewProvider(t, "http1")
+	busy := harness.Serve(t, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		w.WriteHeader(http.StatusTooManyRequests)
+	})
+	c := harness.Start(t, harness.Site("budget b {\nceiling 4\n}\n"+
+		p.Proxy("to "+busy, "lb_policy round_robin", "lb_retries 1", "lb_retry_match `{rp.status_code} == 429`")))
+	for range 4 {
+		c.Post(harness.PaidPath, "{}").Want(t, 200, "size", "2")
+	}
+	wantBill(t, c, p, "ceiling", 4)
 }

@@ -91,6 +91,8 @@ var routings = []routing{
 	{"rewrite in the proxy", "BUDGET; UP(rewrite /v1/chat)", "/ask", "", 200, 3},
 	{"rewrite in a named route", "BUDGET; invoke ask", "/ask", "", 200, 3},
 	{"rewrite in the proxy, for an expression", "@paid `{path} == '/v1/chat'`; budget @paid NAME { ceiling 3 }; UP(rewrite /v1/chat)", "/ask", "", 200, 3},
+	{"rewrite, and the inner budget is full", "route { BUDGET; budget /v1/chat NAMEx { ceiling 2 }; UP(rewrite /v1/chat) }", "/ask", "", 200, 2},
+	{"rewrite, and the outer budget is full", "route { budget /v1/chat NAMEx { ceiling 2 }; BUDGET; UP(rewrite /v1/chat) }", "/ask", "", 200, 2},
 	{"rewrite to a free path", "BUDGET; handle { rewrite /ask /v1/models; UP }", "/ask", "", 200, 0},
 	{"rewrite, turned down", "BUDGET; UP(rewrite /v1/chat)", "/ask", "Reply: 404", 404, 0},
 	{"rewrite and retries", "BUDGET; UP(rewrite /v1/chat; " + retries + ")", "/ask", "Reply: drop", 502, 3},
@@ -223,6 +225,7 @@ func TestRoutesThatWouldMiscountStopTheLoadWithLineAndFix(t *testing.T) {
 		"budget b { ceiling 5; size {query.size} s l }; handle { uri query size l; UP }": {"query.size", "before the budget"},
 		"handle @big { BUDGET; UP }; @big vars {budget.body.model} big":                  {"{budget.body.model}", "give the matcher to the budget itself"},
 		"handle /v1/* { ALL; UP }; handle_path /public/* { UP }":                         {"/v1/*", "uncharged"},
+		limit("match { path /v1/chat }") + "handle_path /api/* { UP }":                   {"a limit matches only /v1/chat"},
 		"route { UP; ALL }": {"move the budget before that proxy"},
 		limit("cost {budget.body.n}") + "route { request_body { set 9 }; UP }": {"request_body"},
 	} {
@@ -320,5 +323,17 @@ func TestBudgetsInNamedRoutesAndSeveralServersAreFollowedAndChecked(t *testing.T
 		wantBill(t, c, p, "ceiling", 2*(i+1))
 		c.Reload(counted)
 		wantWords(t, fmt.Sprint(c.Validate(config("budget b { limit l 1 per day { by {header.X-User} } }"))), "forward_auth sets only after")
+	}
+}
+
+func TestARewrittenRequestSettlesOnAnAnswerThatCaddyCompresses(t *testing.T) {
+	t.Parallel()
+	c := harness.Start(t, harness.Site(multiline("budget /v1/chat b { limit tokens 9999 per day { settle {budget.response.body.total} } }; "+
+		"handle_path /api/* { encode zstd gzip; reverse_proxy "+mirrorAPI(t)+" }")))
+	for i, coding := range []string{"gzip", "zstd"} {
+		r := c.Post("/api/v1/chat", `{"text":"`+strings.Repeat("x", 5000)+`","total":600}`, "Accept-Encoding: "+coding).Want(t, 200)
+		if used := ledgerUse(t, c, "b", "tokens"); r.Header.Get("Content-Encoding") != coding || used != float64(600*(i+1)) {
+			t.Errorf("after an answer in %q, %v are used", r.Header.Get("Content-Encoding"), used)
+		}
 	}
 }

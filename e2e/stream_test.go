@@ -217,3 +217,27 @@ func TestAnEndlessStreamSettlesOnItsLastUsageWhenItIsCut(t *testing.T) {
 		t.Errorf("memory grew by %d MiB", grown)
 	}
 }
+
+func TestALimitInBytesCountsAndCutsAWebSocket(t *testing.T) {
+	t.Parallel()
+	echo := websocket.Handler(func(conn *websocket.Conn) { _, _ = io.Copy(conn, conn) })
+	c := harness.Start(t, guardedSite("b", "limit traffic 1MB bytes per day", harness.Serve(t, echo.ServeHTTP)))
+	conn, err := websocket.Dial("ws://"+c.Addr+"/socket", "", appOrigin)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(harness.Patience))
+	echoes, message := 0, make([]byte, 10_000)
+	for ; echoes < 100; echoes++ {
+		_, _ = conn.Write(message) // if it fails, so does the read
+		if _, err := io.ReadFull(conn, message); err != nil {
+			break
+		}
+	}
+	if echoes != 49 { // the frames' heads count too
+		t.Errorf("%d messages came back", echoes)
+	}
+	awaitSettlements(t, c, 1)
+	wantUse(t, c, "traffic", 1_000_000)
+}

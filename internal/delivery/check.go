@@ -17,11 +17,11 @@ type Description struct {
 	Name string
 	// Source is where the budget is defined, as "file:line", or empty.
 	Source string
-	// Match is the budget's own matcher, if it has one.
-	Match caddyhttp.MatcherSets
-	// Reads holds the full names, without braces, of the placeholders that the
-	// budget reads before it forwards a request; so not those of settle. ReadBy
-	// gives the names for a limit's matchers.
+	// Match is the budget's own matcher, if it has one, and LimitMatches holds those of its limits.
+	Match        caddyhttp.MatcherSets
+	LimitMatches []caddyhttp.MatcherSets
+	// Reads holds the full names, without braces, of the other placeholders that the
+	// budget reads before it forwards a request; so not those of settle.
 	Reads []string
 	// Costs holds those of Reads that decide a cost or a size. It has WholeBody
 	// if an API prices the request by its body.
@@ -101,7 +101,7 @@ func Check(server *caddyhttp.Server) (map[Budget]Surroundings, error) {
 			continue
 		}
 		p := place(s, b.Describe())
-		for _, check := range []func() error{p.checkReached, p.checkEarlyUse, p.checkLateValues, p.checkCosts, p.checkBypass} {
+		for _, check := range []func() error{p.checkReached, p.checkEarlyUse, p.checkLateValues, p.checkCosts, p.checkBypass, p.checkLimitPaths} {
 			if err := check(); err != nil {
 				return nil, fmt.Errorf("%sbudget %s: %w", strings.TrimPrefix(p.Source+": ", ": "), p.Name, err)
 			}
@@ -122,7 +122,7 @@ type placement struct {
 }
 
 func place(s *step, d Description) *placement {
-	d.Reads = append(ReadBy(d.Match), d.Reads...)
+	d.Reads = slices.Concat(readBy(d.Match), readBy(slices.Concat(d.LimitMatches...)), d.Reads)
 	return &placement{Description: d, step: s, earlier: s.before(), later: s.after(pathsOf(d.Match))}
 }
 

@@ -133,24 +133,16 @@ func onlyByAddress(sets caddyhttp.MatcherSets) bool {
 	})
 }
 
+// bypassed reports whether a request can go around a route, and be rewritten to one of its paths.
 func bypassed(route *step, guarded paths) bool {
 	inside := walk{fits: guarded}
 	ownUpstream := inside.through(route.inner)
 	if !ownUpstream {
 		inside.onFrom(route)
-	}
-	var upstreams []string
-	for _, s := range inside.passed {
-		if r := s.rewrite(); r != nil && changesPath(r) && !guarded.reachedBy(r) {
-			return false // the upstream knows the guarded paths by other names
-		}
-		upstreams = append(upstreams, addresses(s.upstream())...)
-	}
-	if ownUpstream && upstreams == nil {
+	} else if !slices.ContainsFunc(inside.passed, func(s *step) bool { return s.upstream() != nil }) {
 		return false
 	}
-
-	avoid := func(s *step) bool {
+	outside := walk{avoid: func(s *step) bool {
 		if s.route == nil {
 			return is[Budget](s.handler) || ownUpstream && (s.authCheck || is[*caddyauth.Authentication](s.handler))
 		}
@@ -158,18 +150,50 @@ func bypassed(route *step, guarded paths) bool {
 		matchers := s.route.MatcherSets
 		return pathsOf(matchers).within(guarded) ||
 			ownUpstream && (!onlyByAddress(matchers) || slices.ContainsFunc(slices.Concat(matchers...), is[*caddyhttp.MatchHost]))
-	}
+	}}
 	before, after := route.neighbours()
 	alternatives := slices.DeleteFunc(slices.Clone(before), func(s *step) bool { return !s.excludes(route) })
-	outside := walk{avoid: avoid}
 	if !outside.through(append(alternatives, after...)) {
 		outside.onFrom(route.parent)
 	}
-	for _, s := range outside.passed {
-		if r := s.rewrite(); r == nil || !guarded.reachedBy(r) {
+	return guarded.joinedBy(inside.passed, outside)
+}
+
+// checkLimitPaths fails if a request that a limit's matcher has let go is rewritten
+// to one of that matcher's paths. A budget charges a request only once.
+func (p *placement) checkLimitPaths() error {
+	for _, match := range p.LimitMatches {
+		guarded := pathsOf(match)
+		if guarded == nil {
 			continue
 		}
-		rewritten := walk{fits: guarded, avoid: avoid, passed: []*step{s}}
+		others := walk{fits: pathsOf(p.Match), avoid: func(s *step) bool { return s.route != nil && pathsOf(s.route.MatcherSets).within(guarded) }}
+		if others.onFrom(p.step); !pathsOf(p.Match).within(guarded) && guarded.joinedBy(p.after(guarded), others) {
+			return fmt.Errorf("a limit matches only %s, but other requests are rewritten to such a path after the budget has run; "+
+				"move the budget into the block of the rewrite, or give that limit a budget of its own with this matcher", strings.Join(guarded, " and "))
+		}
+	}
+	return nil
+}
+
+// joinedBy reports whether a request on the other walk is rewritten to one of the
+// paths, for an upstream that requests for them reach through the usual handlers.
+func (p paths) joinedBy(usual []*step, other walk) bool {
+	var upstreams []string
+	for _, s := range usual {
+		if r := s.rewrite(); r != nil && changesPath(r) && !p.reachedBy(r) {
+			return false // the upstream knows these paths by other names
+		}
+		upstreams = append(upstreams, addresses(s.upstream())...)
+	}
+	for _, s := range other.passed {
+		if r := s.rewrite(); r == nil || !p.reachedBy(r) {
+			continue
+		}
+		// A route for these very paths was closed to the request before, and is open now.
+		rewritten := walk{fits: p, passed: []*step{s}, avoid: func(s *step) bool {
+			return other.avoid(s) && (s.route == nil || !pathsOf(s.route.MatcherSets).within(p))
+		}}
 		if s.upstream() == nil {
 			rewritten.onFrom(s)
 		}

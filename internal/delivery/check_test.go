@@ -16,9 +16,9 @@ import (
 
 // describedBudget stands in for the budget handler. Its directive is
 //
-//	budget [<route matcher>] [only <path>] [by|cost <placeholder>]...
+//	budget [<route matcher>] [only|limit <path>] [by|cost <placeholder>]...
 type describedBudget struct {
-	Only         caddyhttp.MatchPath
+	Only, Limit  caddyhttp.MatchPath
 	Reads, Costs []string
 }
 
@@ -31,6 +31,8 @@ func init() {
 			switch name := strings.Trim(pair[1], "{}"); pair[0] {
 			case "only":
 				b.Only = append(b.Only, name)
+			case "limit":
+				b.Limit = append(b.Limit, name)
 			case "cost":
 				b.Costs = append(b.Costs, name)
 				fallthrough
@@ -55,6 +57,9 @@ func (b *describedBudget) Describe() Description {
 	d := Description{Name: "b", Source: "Caddyfile:7", Reads: b.Reads, Costs: b.Costs}
 	if b.Only != nil {
 		d.Match = caddyhttp.MatcherSets{{&b.Only}}
+	}
+	if b.Limit != nil {
+		d.LimitMatches = []caddyhttp.MatcherSets{{{&b.Limit}}}
 	}
 	return d
 }
@@ -140,6 +145,11 @@ func TestRoutesThatMiscountDoNotLoad(t *testing.T) {
 			"budget /v1/chat; route { uri strip_suffix .json; UP }",
 			"handle /v1/* { budget; UP }; handle_path /public/* { UP }",
 		},
+		"a limit matches only /v1/chat*": {
+			"budget limit /v1/chat*; handle_path /api/* { UP }",
+			"budget limit /v1/chat*; handle_path /api/* { reverse_proxy /v1/chat* 127.0.0.1:1 }",
+			"budget only /v1/* limit /v1/chat*; handle { rewrite /v1/ask /v1/chat; UP }",
+		},
 		"answers every request": {"route { UP; budget }", "handle { UP }; route { budget; UP }"},
 	} {
 		for _, site := range sites {
@@ -189,6 +199,10 @@ func TestRoutesThatCountRightLoad(t *testing.T) {
 		"handle /v1/* { budget; UP }; handle_path /b/* { budget; UP }",
 		"handle /v1/* { budget; UP }; handle_path /staff/* { LOGIN; UP }",
 		"handle /v1/* { budget; php_fastcgi 127.0.0.1:1 }; handle { php_fastcgi 127.0.0.1:1 }",
+		"budget limit /api/v1/chat*; handle_path /api/* { UP }",
+		"budget limit /v1/chat*; handle_path /docs/* { OTHER }; UP",
+		"budget only /v1/* limit /v1/chat*; handle_path /api/* { UP }",
+		"handle_path /api/* { budget limit /v1/chat*; UP }",
 		"route { respond closed 503; budget; UP }",
 		"route { reverse_proxy /docs/* 127.0.0.1:2; budget; UP }",
 		"budget; invoke loop || &(loop) { invoke /again loop; UP }",

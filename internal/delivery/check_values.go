@@ -45,15 +45,15 @@ func canonicalName(name string) string {
 	return name
 }
 
-// ReadBy returns the names of the placeholders that provisioned matchers read. A
+// readBy returns the names of the placeholders that provisioned matchers read. A
 // header or a variable that a matcher names counts as its placeholder.
-func ReadBy(sets caddyhttp.MatcherSets) (names []string) {
+func readBy(sets caddyhttp.MatcherSets) (names []string) {
 	for _, matcher := range slices.Concat(sets...) {
 		var prefix string
 		var fields []string
 		switch m := matcher.(type) {
 		case *caddyhttp.MatchNot:
-			names = append(names, ReadBy(m.MatcherSets)...)
+			names = append(names, readBy(m.MatcherSets)...)
 		case *caddyhttp.MatchHeader:
 			prefix, fields = headerValue, slices.Sorted(maps.Keys(*m))
 		case *caddyhttp.MatchHeaderRE:
@@ -222,7 +222,7 @@ func (p *placement) checkEarlyUse() error {
 			if route.route == nil {
 				continue
 			}
-			if unset := route.unsetAmong(ReadBy(route.route.MatcherSets)); unset != "" {
+			if unset := route.unsetAmong(readBy(route.route.MatcherSets)); unset != "" {
 				return fmt.Errorf("a matcher before it reads {%s}, which has no value until a budget runs; "+
 					`give the matcher to the budget itself (in a Caddyfile, "budget <matcher> <name>"; in JSON, "match" in the handler) or to a limit's match`, unset)
 			}

@@ -7,6 +7,8 @@ import (
 	"iter"
 	"net/http"
 	"strings"
+
+	"github.com/klauspost/compress/zstd"
 )
 
 func isEncoded(header http.Header) bool {
@@ -14,8 +16,8 @@ func isEncoded(header http.Header) bool {
 	return coding != "" && !strings.EqualFold(coding, "identity")
 }
 
-// decoder is a writer that undoes the gzip of an upstream that compresses although
-// it was asked not to. The library only reads, so it runs as a coroutine.
+// decoder is a writer that undoes the compression of an upstream that was asked
+// for none, or of a later handler. The libraries only read, so it runs as a coroutine.
 type decoder struct {
 	unread []byte
 	// yield returns to Write for more, and reports false once there is no more.
@@ -27,18 +29,32 @@ type decoder struct {
 
 func newDecoder(header http.Header, plain io.Writer) *decoder {
 	d := &decoder{err: io.ErrUnexpectedEOF}
-	known := strings.EqualFold(header.Get("Content-Encoding"), "gzip")
+	coding := strings.ToLower(header.Get("Content-Encoding"))
 	d.resume, d.stop = iter.Pull(func(yield func(struct{}) bool) {
-		if d.yield = yield; !known {
-			d.err = errors.New("the body has a Content-Encoding other than gzip")
-			return
-		}
-		var reader *gzip.Reader
-		if reader, d.err = gzip.NewReader(d); d.err == nil {
-			_, d.err = io.Copy(plain, reader)
-		}
+		d.yield = yield
+		d.err = decode(coding, d, plain)
 	})
 	return d
+}
+
+func decode(coding string, encoded io.Reader, plain io.Writer) error {
+	switch coding {
+	case "gzip":
+		reader, err := gzip.NewReader(encoded)
+		if err == nil {
+			_, err = io.Copy(plain, reader)
+		}
+		return err
+	case "zstd":
+		const largestWindow = 8 << 20 // that HTTP allows
+		reader, err := zstd.NewReader(encoded, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(largestWindow))
+		if err == nil {
+			defer reader.Close()
+			_, err = io.Copy(plain, reader)
+		}
+		return err
+	}
+	return errors.New("the body has a Content-Encoding other than gzip or zstd")
 }
 
 // Write never fails: Close tells how the decoding went.

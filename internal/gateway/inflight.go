@@ -1,8 +1,11 @@
 package gateway
 
 import (
+	"bufio"
 	"context"
 	"io"
+	"net"
+	"net/http"
 	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/budget"
@@ -124,6 +127,41 @@ func (u *upload) Read(p []byte) (int, error) {
 	if why != nil {
 		u.trip.refuse(why)
 		return 0, why.why
+	}
+	return n, err
+}
+
+// Hijack hands over the connection for another protocol, such as WebSocket. What
+// passes on it is charged like a body.
+func (x *exchange) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffered, err := http.NewResponseController(x.ResponseWriter).Hijack()
+	if err == nil && x.metered {
+		x.stillReferred.Store(true)
+		x.ticket.pass(buffered.Reader.Buffered()) // past the room, the next read or write fails
+		conn = &meteredConn{conn, x.ticket}
+	}
+	return conn, buffered, err
+}
+
+type meteredConn struct {
+	net.Conn
+	ticket *ticket
+}
+
+func (c *meteredConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	n, why := c.ticket.pass(n)
+	if why != nil {
+		return n, why.why
+	}
+	return n, err
+}
+
+func (c *meteredConn) Write(p []byte) (int, error) {
+	n, why := c.ticket.pass(len(p))
+	n, err := c.Conn.Write(p[:n])
+	if why != nil {
+		return n, why.why
 	}
 	return n, err
 }
