@@ -89,7 +89,8 @@ func shippingUnpack(t *testing.T, dist, arch string) string {
 		t.Errorf("the checksums do not cover %s:\n%s", name, out)
 	}
 	dir := t.TempDir()
-	shippingRun(t, dir, `tar xzf "$1/$2.tar.gz"; cd "$2"; test -x caddy; ls LICENSE README.md docs/keys.md`, dist, name)
+	shippingRun(t, dir, `tar xzf "$1/$2.tar.gz"; cd "$2"; test -x caddy
+		ls Caddyfile.example CHANGELOG.md LICENSE README.md docs/keys.md deploy/config/Caddyfile`, dist, name)
 	binary, err := elf.Open(filepath.Join(dir, name, "caddy"))
 	if err != nil {
 		t.Fatal(err)
@@ -104,31 +105,58 @@ func shippingUnpack(t *testing.T, dist, arch string) string {
 	return filepath.Join(dir, name)
 }
 
-func TestShippingTheReleaseArchiveIsReproducibleAndDoesTheMainJob(t *testing.T) {
-	var dist, checksums [2]string
-	for i := range dist {
-		clone := shippingClone(t, "native")
-		shippingRun(t, clone, shippingCommand(t, "Release archives")+" -arch "+runtime.GOARCH)
-		dist[i] = filepath.Join(clone, "dist")
-		checksums[i] = shippingRun(t, dist[i], "cat SHA256SUMS")
+// shippingRelease makes a release of a fresh clone, and returns its directory.
+func shippingRelease(t *testing.T, level string) string {
+	clone := shippingClone(t, level)
+	harness.Program(t, "goreleaser")
+	script := shippingCommand(t, "Make a release")
+	if level == "native" {
+		script = "export ONLY_ARCH=" + runtime.GOARCH + "\n" + script
 	}
-	if checksums[0] != checksums[1] {
-		t.Errorf("two clones gave different archives: %q", checksums)
+	shippingRun(t, clone, "git tag -l | xargs -r git tag -d\n"+script)
+	return filepath.Join(clone, "dist")
+}
+
+func TestShippingTheRelease(t *testing.T) {
+	dist := shippingRelease(t, "native")
+	checksums := shippingRun(t, dist, "cat SHA256SUMS")
+	t.Run("is reproducible", func(t *testing.T) {
+		t.Parallel()
+		if again := shippingRun(t, shippingRelease(t, "native"), "cat SHA256SUMS"); again != checksums {
+			t.Errorf("two clones gave different files:\n%s\n%s", checksums, again)
+		}
+	})
+	t.Run("has an archive that does the main job", func(t *testing.T) {
+		t.Parallel()
+		dir := shippingUnpack(t, dist, runtime.GOARCH)
+		shippingMainJob(t, filepath.Join(dir, "caddy"), filepath.Join(dir, "Caddyfile.example"))
+	})
+	deb := "caddy-budget_v0.1.0_linux_" + runtime.GOARCH + ".deb"
+	wantWords(t, checksums, deb)
+	for name, test := range debTests {
+		t.Run("has a package that "+name, func(t *testing.T) {
+			t.Parallel()
+			test(t, newDebMachine(t, filepath.Join(dist, deb)))
+		})
 	}
-	dir := shippingUnpack(t, dist[0], runtime.GOARCH)
-	shippingMainJob(t, filepath.Join(dir, "caddy"), filepath.Join(dir, "Caddyfile.example"))
 }
 
 func TestShippingAReleaseHasBothArchitectures(t *testing.T) {
-	clone := shippingClone(t, "all")
-	shippingRun(t, clone, shippingCommand(t, "Release archives"))
-	shippingUnpack(t, filepath.Join(clone, "dist"), "amd64")
-	shippingUnpack(t, filepath.Join(clone, "dist"), "arm64")
+	dist := shippingRelease(t, "all")
+	shippingUnpack(t, dist, "amd64")
+	shippingUnpack(t, dist, "arm64")
 }
 
 func TestShippingMacOSAndWindowsCompile(t *testing.T) {
-	out := shippingRun(t, shippingClone(t, "all"), shippingCommand(t, "macOS and Windows"))
-	if !strings.Contains(out, "darwin/arm64") || !strings.Contains(out, "windows/amd64") {
-		t.Errorf("not every platform was compiled:\n%s", out)
-	}
+	shippingRun(t, shippingClone(t, "all"), `for target in darwin/arm64 windows/amd64; do
+		GOOS=${target%/*} GOARCH=${target#*/} go build -o /dev/null ./cmd/caddy
+	done`)
+}
+
+func TestTheDefaultConfigOfThePackageAndTheImageRefusesAfterTenRequests(t *testing.T) {
+	t.Parallel()
+	wantWords(t, harness.ReadFile(t, "deploy/Dockerfile"), "COPY deploy/Caddyfile.default /etc/caddy/Caddyfile")
+	c := harness.New(t)
+	deployStart(c, harness.ReadFile(t, "deploy/Caddyfile.default"), "GATEWAY_SITE="+c.URL)
+	wantRoom(t, 10, getting(c, "/"))
 }
