@@ -10,6 +10,7 @@ builds:
     skip: '{{ ne (envOrDefault "ONLY_ARCH" "amd64") "amd64" }}'
     main: ./cmd/caddy
     binary: caddy
+    mod_timestamp: "{{ .CommitTimestamp }}"
     # These are xcaddy's settings, so the two builds share Go's cache.
     env: [CGO_ENABLED=0]
     flags: [-trimpath]
@@ -24,7 +25,7 @@ builds:
 archives:
   - name_template: &name "{{ .ProjectName }}_v{{ .Version }}_{{ .Os }}_{{ .Arch }}"
     wrap_in_directory: true
-    builds_info: {owner: root, group: root, mode: 0755, mtime: "{{ .CommitDate }}"}
+    builds_info: {owner: root, group: root, mode: 0755}
     files:
       - src: "{Caddyfile.example,CHANGELOG.md,LICENSE,README.md}"
         info: &document {owner: root, group: root, mode: 0644, mtime: "{{ .CommitDate }}"}
@@ -50,13 +51,13 @@ nfpms:
     dependencies: [ca-certificates, init-system-helpers, passwd, tzdata]
     mtime: "{{ .CommitDate }}"
     contents:
-      - {src: deploy/deb/*.service, dst: /lib/systemd/system/}
-      - {src: deploy/deb/adopt-data, dst: /usr/lib/caddy/adopt-data}
-      - {src: deploy/Caddyfile.default, dst: /usr/lib/caddy/Caddyfile.default}
-      - {src: deploy/deb/index.html, dst: /usr/share/caddy/index.html}
-      - {src: LICENSE, dst: /usr/share/doc/caddy/copyright}
-      - {src: "{Caddyfile.example,CHANGELOG.md,README.md}", dst: /usr/share/doc/caddy/}
-      - {src: docs/*, dst: /usr/share/doc/caddy/docs/}
+      - {src: deploy/deb/adopt-data, dst: /usr/lib/caddy/adopt-data, file_info: {mode: 0755}}
+      - {src: deploy/deb/*.service, dst: /lib/systemd/system/, file_info: &plain {mode: 0644}}
+      - {src: deploy/Caddyfile.default, dst: /usr/lib/caddy/Caddyfile.default, file_info: *plain}
+      - {src: deploy/deb/index.html, dst: /usr/share/caddy/index.html, file_info: *plain}
+      - {src: LICENSE, dst: /usr/share/doc/caddy/copyright, file_info: *plain}
+      - {src: "{Caddyfile.example,CHANGELOG.md,README.md}", dst: /usr/share/doc/caddy/, file_info: *plain}
+      - {src: docs/*, dst: /usr/share/doc/caddy/docs/, file_info: *plain}
     scripts:
       postinstall: deploy/deb/postinst
       preremove: deploy/deb/prerm
