@@ -25,7 +25,7 @@ func serveTwoDoors(t *testing.T, setup harness.PoolSetup, front, wallet string) 
 	pool := harness.NewPool(t)
 	setup.WalletDoor = harness.Addr(t)
 	pool.Set(setup)
-	const daily = "limit daily 1000 BZZ per day\n"
+	const daily = "limit daily 99 BZZ per day\n" // under 100, so a kill forfeits only what is in flight
 	config := guardedSite("stamps", "api swarm_stamps http://"+pool.Bee.Addr+"/\n"+daily+front, pool.Addr) +
 		fmt.Sprintf("http://%s {\nbudget wallet {\napi bee %s\n%s\n}\nreverse_proxy %[2]s\n}", setup.WalletDoor, pool.Bee.Addr, daily+wallet)
 	return twoDoors{harness.Start(t, config), t, pool, config, "http://" + setup.WalletDoor}

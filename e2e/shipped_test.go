@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -109,6 +110,17 @@ func TestEachShippedConfigBoundsUploadsAndDownloads(t *testing.T) {
 			}
 		}
 		d.Get(harness.DataPath+"2000", fromAddress(2)).Want(t, 200)
+
+		// A download that is abandoned at its start counts whole.
+		d.Admin("POST", "/budget/set", `{"budget":"data","limit":"fetched","key":"198.51.100.3","amount":"40MB"}`).Want(t, 200)
+		request, _ := http.NewRequestWithContext(t.Context(), http.MethodGet, d.URL+harness.DataPath+"40000000", nil)
+		request.Header.Set("X-Forwarded-For", "198.51.100.3")
+		response, err := harness.Client.Do(request)
+		if err != nil {
+			t.Fatal(err)
+		}
+		response.Body.Close()
+		harness.Eventually(t, "the address has no room", func() bool { return d.Get(harness.DataPath+"0", fromAddress(3)).Field("limit") == "fetched" })
 	}
 }
 

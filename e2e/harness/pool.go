@@ -140,6 +140,7 @@ func (p *Pool) serve(w http.ResponseWriter, r *http.Request) {
 	}
 	if size, found := strings.CutPrefix(route, "GET "+DataPath); found { // a file's name is its size
 		n, _ := strconv.Atoi(size)
+		w.Header().Set("Content-Length", size)
 		_, _ = w.Write(make([]byte, n))
 		return
 	}
