@@ -3,6 +3,7 @@ package caddymodule
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"iter"
 	"net/http"
@@ -55,6 +56,10 @@ func serveAdmin(w http.ResponseWriter, r *http.Request) error {
 		return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: fmt.Errorf("%s%s takes only %s", operator.RoutePrefix, verb.Name, verb.Method)}
 	}
 	app, err := activeApp()
+	if err != nil && caddy.Exiting() {
+		// A 404 would make a client give up a grant that it should send again.
+		return caddy.APIError{HTTPStatus: http.StatusServiceUnavailable, Err: errors.New("the gateway is stopping; try again once it has restarted")}
+	}
 	if err != nil {
 		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: err}
 	}
