@@ -135,7 +135,7 @@ func TestACleanStopWaitsForTheOutcomeOfCallersWhoLeft(t *testing.T) {
 	ctx, hangUp := context.WithCancel(t.Context())
 	var callers sync.WaitGroup
 	for range 10 {
-		request, _ := http.NewRequestWithContext(ctx, "POST", c.URL+harness.PaidPath, strings.NewReader("{}"))
+		request, _ := http.NewRequestWithContext(ctx, http.MethodPost, c.URL+harness.PaidPath, strings.NewReader("{}"))
 		request.Header.Set("Reply", "hold 404")
 		callers.Go(func() { _, _ = client.Do(request) })
 	}

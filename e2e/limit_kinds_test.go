@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bufio"
+	"cmp"
 	"fmt"
 	"io"
 	"net/http"
@@ -155,7 +156,7 @@ func TestAnArraysLengthOrAFormsFieldCanBeTheCost(t *testing.T) {
 		c, p := serveProvider(t, multiline("limit l 100 per day { cost {budget.body."+placeholder+"} }"))
 		for _, r := range requests {
 			before, billed := ledgerUse(t, c, "b", "l"), p.Bill("")
-			got := c.Post(harness.PaidPath, r.body, strings.FieldsFunc(r.header, func(rune) bool { return false })...)
+			got := c.Post(harness.PaidPath, r.body, cmp.Or(r.header, "Content-Type: application/json"))
 			cost, billed := ledgerUse(t, c, "b", "l")-before, p.Bill("")-billed
 			if cost != r.cost || (r.cost == 0) != (got.Status == 400) || (r.cost == 0) != (billed == 0) || billed > 0 && got.Field("size") != fmt.Sprint(len(r.body)) {
 				t.Errorf("%s of %s cost %v, want %v; the answer is %v", placeholder, r.body, cost, r.cost, got)
@@ -198,7 +199,7 @@ func TestALimitInBytesChargesBothBodiesAndCutsWhatIsPastIt(t *testing.T) {
 		return int(n)
 	}
 	unannounced := func(path string, size int64, key string) harness.Response {
-		request, _ := http.NewRequest("POST", c.URL+path, io.LimitReader(endless('x'), size))
+		request, _ := http.NewRequest(http.MethodPost, c.URL+path, io.LimitReader(endless('x'), size))
 		request.Header.Set("Key", key)
 		return harness.Do(request)
 	}

@@ -93,7 +93,7 @@ func TestAnUploadThatIsCancelledOnHTTP2CostsNothing(t *testing.T) {
 	client := h2cClient(t)
 	for _, length := range []int64{-1, 10, -1, 10} {
 		body, writer := io.Pipe()
-		request, _ := http.NewRequest("POST", c.URL+harness.PaidPath, body)
+		request, _ := http.NewRequest(http.MethodPost, c.URL+harness.PaidPath, body)
 		request.Header.Set("Content-Type", "application/json")
 		request.ContentLength = length
 		go func() {
@@ -256,7 +256,7 @@ func TestFullDuplexStreamsPassAndAreChargedOnce(t *testing.T) {
 			{},
 		} {
 			body, writer := io.Pipe()
-			request, _ := http.NewRequest("POST", c.URL+"/talk", body)
+			request, _ := http.NewRequest(http.MethodPost, c.URL+"/talk", body)
 			request.Header = header
 			response, err := client.Do(request)
 			if err != nil {

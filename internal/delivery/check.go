@@ -2,6 +2,7 @@ package delivery
 
 import (
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 
@@ -151,7 +152,7 @@ func approvalRoutes(proxy *reverseproxy.Handler) int {
 		return -1
 	}
 	namesRequest := proxy.Headers != nil && proxy.Headers.Request != nil && proxy.Headers.Request.Set.Get("X-Forwarded-Uri") != ""
-	if !namesRequest && proxy.Rewrite.Method != "GET" && proxy.Rewrite.Method != "HEAD" {
+	if !namesRequest && proxy.Rewrite.Method != http.MethodGet && proxy.Rewrite.Method != http.MethodHead {
 		return -1
 	}
 	return slices.IndexFunc(proxy.HandleResponse, func(h caddyhttp.ResponseHandler) bool {
