@@ -92,7 +92,7 @@ type Profile struct {
 	// Oversize, if set, is the size that only a line which names it gives an allowance.
 	Oversize string
 	// Dimensions holds the names that a by line can use beside origin, size and
-	// ip. Their values are stored as they are, so they must be few and not secret.
+	// ip. Their values are hashed, unless budget.Dimension.Hashed says otherwise.
 	Dimensions []budget.Dimension
 	// Ceiling, if set, gives every budget the limits allowance and ceiling, and is
 	// the ceiling's default amount.
