@@ -51,6 +51,7 @@ nfpms:
     dependencies: [ca-certificates, init-system-helpers, passwd, tzdata]
     mtime: "{{ .CommitDate }}"
     contents:
+      - {type: dir, dst: /etc/caddy, file_info: {mode: 0755}}
       - {src: deploy/deb/adopt-data, dst: /usr/lib/caddy/adopt-data, file_info: {mode: 0755}}
       - {src: deploy/deb/*.service, dst: /lib/systemd/system/, file_info: &plain {mode: 0644}}
       - {src: deploy/Caddyfile.default, dst: /usr/lib/caddy/Caddyfile.default, file_info: *plain}

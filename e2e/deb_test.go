@@ -177,13 +177,14 @@ func debReplacesStock(t *testing.T, m *debMachine) {
 	m.caddy.Get("/").Want(t, 429)
 }
 
-// The machine also has the older ledger and certificate of an earlier Caddy,
-// in the directory that the package uses.
+// The machine also has what an earlier, packaged Caddy left: an older ledger and
+// certificate, and the link that enabled its unit.
 func debTakesOverFromUnit(t *testing.T, m *debMachine) {
 	m.run(`useradd --system caddy; install -d -o caddy /var/lib/caddy /etc/caddy
 		dpkg-deb --fsys-tarfile "$1" | tar -xO ./usr/bin/caddy >/usr/local/bin/caddy; chmod 755 /usr/local/bin/caddy
-		cp "$2" "$3"; systemctl enable caddy-budget; grep -v XDG_ "$2" >/etc/earlier.service`,
-		m.deb, harness.Root(t)+"/deploy/caddy-budget.service", debHandUnit)
+		cp "$2" "$3"; systemctl enable caddy-budget; grep -v XDG_ "$2" >/etc/earlier.service
+		ln -s "$4" /etc/systemd/system/multi-user.target.wants/`,
+		m.deb, harness.Root(t)+"/deploy/caddy-budget.service", debHandUnit, debUnit)
 	m.configure(debBudget)
 	m.start("/etc/earlier.service")
 	m.certificate()
