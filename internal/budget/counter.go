@@ -17,9 +17,9 @@ type StoredCounter struct {
 	LostUntil Micros
 }
 
-// Live reports whether the counter has use or a grant in force.
+// Live reports whether the counter has use, a grant or a reset in force.
 func (s *StoredCounter) Live(now Instant) bool {
-	return slices.ContainsFunc(s.Slots, func(slot Slot) bool { return slot.Used != 0 && slot.Counts(now) })
+	return slices.ContainsFunc(s.Slots, func(slot Slot) bool { return !slot.Empty() && slot.Counts(now) })
 }
 
 // Counter returns how the counter stands in l, whose Limit.Amounts are given.
@@ -50,13 +50,21 @@ func (s *StoredCounter) Counter(l *Limit, amounts map[string]Amount, now Instant
 // MayShare reports whether the charge goes to the counter OverflowKey if its
 // own is not live and the limit has MaxKeys. If the limit has a place for it, it
 // may have gone there before, so its own counter starts with the slots of Inherit.
-func (c *Charge) MayShare() bool { return !c.Listed && c.Key != OverflowKey && !c.Limit.Shared() }
+// A concurrent limit needs no overflow: it has no more counters than requests in flight.
+func (c *Charge) MayShare() bool {
+	return !c.Listed && c.Key != OverflowKey && !c.Limit.Shared() && c.Limit.Window.Accumulates()
+}
 
-// Inherited is the Member of a slot that Inherit made. No real member has that number.
-const Inherited = 2
+// These values of Slot.Member say where a slot came from. Real members are odd.
+const (
+	// Inherited marks a slot that Inherit made.
+	Inherited = 2
+	// Cleared marks a slot without use. A reset leaves one while OverflowKey has use,
+	// so that the counter stays live and neither inherits that use nor shares it.
+	Cleared = 4
+)
 
 // Inherit returns the use that a new counter takes over from the slots of OverflowKey.
-// A concurrent limit must not use it, since nothing would free the copy.
 func Inherit(overflow []Slot, now Instant) (slots []Slot) {
 	for _, slot := range overflow {
 		if slot.Used > 0 && slot.Counts(now) {

@@ -138,14 +138,14 @@ func (c *Charge) standing(slots []Slot, window *Window, cost Amount, now Instant
 	return s
 }
 
-// UseUp makes a charge that was judged find no room until a wall time, unless
-// that is 0. A limit that only counts still admits it.
+// UseUp changes a charge's standing to used up until a wall time, as a repair
+// demands. It does nothing if that time is 0 or the amount is unlimited.
 func (c *Charge) UseUp(until Micros) {
 	s := &c.Standing
 	if until == 0 || s.Allowance == Unlimited {
 		return
 	}
-	s.Used, s.InFlight = max(s.Used, s.Allowance), false
+	s.Used, s.InFlight, s.Lost = max(s.Used, s.Allowance), false, true
 	if s.Verdict <= Exhausted {
 		if s.Verdict, s.ResetsAt = Exhausted, max(s.ResetsAt, until); until == Never {
 			s.ResetsAt = 0

@@ -20,6 +20,9 @@ type Slot struct {
 	Member  uint64 // see Charge.Member
 }
 
+// Empty reports whether a store may drop the slot.
+func (s *Slot) Empty() bool { return s.Used == 0 && s.Member != Cleared }
+
 // Counts reports whether the slot is in force.
 func (s *Slot) Counts(now Instant) bool { return now.Wall < s.Expires && now.Running < s.Fades }
 
@@ -47,6 +50,8 @@ type Standing struct {
 	Verdict  Verdict
 	// InFlight says that the cost would fit if the requests in flight were given back.
 	InFlight bool
+	// Lost says that the counter counts as used up because a repair may have lost some of its use.
+	Lost bool
 }
 
 // Remaining returns the room that is left, which is Unlimited if the limit is.
@@ -75,6 +80,7 @@ func Judge(slots []Slot, window *Window, amount, cost Amount, now Instant) Stand
 	} else if s.ResetsAt == 0 && window.Calendar() {
 		s.ResetsAt = window.Span(now.Wall).Expires
 	}
+	prepaid := amount == 0 // a balance that is too low has run out, however little was granted so far
 	if !window.Resets() {
 		amount = s.Allowance // its grants last as long as its amount does
 	}
@@ -86,7 +92,7 @@ func Judge(slots []Slot, window *Window, amount, cost Amount, now Instant) Stand
 		s.Verdict, s.InFlight = Exhausted, true
 	case amount == 0:
 		s.Verdict = Denied
-	case need > amount || cost >= TooMuch:
+	case need > amount && !prepaid || cost >= TooMuch:
 		s.Verdict = TooCostly
 	default:
 		s.Verdict = Exhausted

@@ -59,7 +59,8 @@ type Store interface {
 	SetAmount(ctx context.Context, c *Charge, amount *Amount) error
 	// SetAmounts returns what SetAmount has put in force for each limit, by key.
 	SetAmounts(ctx context.Context, limits []*Limit) ([]map[string]Amount, error)
-	// Reset clears a counter's use and keeps its grants. It fills in c.Standing.
+	// Reset clears a counter's use, also what it inherited (see Cleared), and keeps
+	// its grants. It fills in c.Standing.
 	// It also ends StoredCounter.LostUntil: for that key, or with no key for the whole limit.
 	Reset(ctx context.Context, c *Charge) error
 	// SetPaused stops or resumes all spending in a budget.
@@ -151,7 +152,7 @@ type Refusing struct {
 	Until Micros
 }
 
-// Counter is a live counter: one with use or a grant in force.
+// Counter is a counter that is live, in the sense of StoredCounter.Live.
 type Counter struct {
 	Key, Revealed string
 	Standing      Standing

@@ -45,7 +45,7 @@ func (c *counter) allSlots() []budget.Slot {
 // live reports whether a counter that may be nil has a place among its limit's MaxKeys.
 func (c *counter) live(now budget.Instant) bool {
 	for _, slot := range slices.Backward(c.allSlots()) {
-		if slot.Used != 0 && slot.Expires > now.Wall {
+		if !slot.Empty() && slot.Expires > now.Wall {
 			return true
 		}
 	}
@@ -55,7 +55,7 @@ func (c *counter) live(now budget.Instant) bool {
 // until returns the wall time at which the counter is back at zero.
 func (c *counter) until() (until budget.Micros) {
 	for i := range c.slots {
-		if c.slots[i].Used != 0 {
+		if !c.slots[i].Empty() {
 			until = max(until, c.slots[i].Expires)
 		}
 	}

@@ -10,7 +10,7 @@ import (
 // counter, if there is one yet.
 func (t *table) judge(charge *budget.Charge, now budget.Instant) *counter {
 	c := t.lookUp(charge)
-	if charge.MayShare() && charge.Limit.Window.HasCounters() && !c.live(now) && t.full(charge.Limit.MaxKeys, now) {
+	if charge.MayShare() && !c.live(now) && t.full(charge.Limit.MaxKeys, now) {
 		charge.Key, charge.Revealed = budget.OverflowKey, ""
 		c = t.lookUp(charge)
 	}
@@ -40,14 +40,7 @@ func (t *table) stand(c *counter, charge *budget.Charge, now budget.Instant) {
 		return
 	}
 	slots := c.allSlots()
-	switch {
-	case !charge.MayShare():
-	case t.concurrent:
-		// A copy would never be freed, so the key counts what is in flight there as it is now.
-		if shared := t.counters[budget.OverflowKey]; shared != nil {
-			slots = slices.Concat(slots, shared.slots)
-		}
-	case !c.live(now):
+	if charge.MayShare() && !c.live(now) {
 		slots = t.inheritance(now)
 	}
 	charge.Judge(slots, t.windowFor(charge.Limit), now)
@@ -75,7 +68,7 @@ func (t *table) claim(c *counter, charge *budget.Charge, now budget.Instant) *co
 	if c == nil {
 		c = t.counter(charge.Key)
 	}
-	if charge.MayShare() && !t.concurrent && !c.live(now) {
+	if charge.MayShare() && !c.live(now) {
 		before := c.until()
 		for _, slot := range t.inheritance(now) {
 			slot.Born = t.nextBorn(now)
@@ -86,8 +79,8 @@ func (t *table) claim(c *counter, charge *budget.Charge, now budget.Instant) *co
 	return c
 }
 
-// abandon follows a charge that was given back, or came to nothing. A counter
-// that has no use of its own goes, and its key can inherit again.
+// abandon tidies a counter after a charge was given back or came to nothing. If
+// only inherited use is left, the counter is emptied, which frees its place.
 func (t *table) abandon(c *counter, charge *budget.Charge) {
 	if charge.MayShare() && !slices.ContainsFunc(c.slots, func(s budget.Slot) bool { return s.Member != budget.Inherited }) {
 		t.drop(c, func(budget.Slot) bool { return true })

@@ -86,6 +86,12 @@ func (s *Store) Reset(_ context.Context, charge *budget.Charge) error {
 			t.touch(c)
 			c.lead.revoke()
 		}
+		if charge.MayShare() && len(t.inheritance(now)) > 0 {
+			window := t.windowFor(charge.Limit)
+			cleared := t.newSlot(window, window.Span(now.Wall).Expires, now)
+			cleared.Member = budget.Cleared
+			t.add(t.counter(charge.Key), cleared, 0, now)
+		}
 		s.freeLocked(t, charge.Key)
 		s.recordLocked(t.account.book, new(charge.Entry(now.Wall, budget.ActionReset, used)))
 	})

@@ -175,6 +175,9 @@ func decodeCounter(d *budget.Decoder, t *table) {
 		}
 		slot.Born, slot.Expires = micros(d), micros(d)
 		slot.Fades, slot.Member = slot.Born+micros(d), uint64(d.Int())
+		if slot.Member == budget.Cleared {
+			slot.Used = 0
+		}
 		if left == 0 {
 			slot.Held = slot.Used
 		}

@@ -174,9 +174,9 @@ func encodeCounter(e *budget.Encoder, c *counter, now budget.Instant) {
 	encodeSlot(e, &lead)
 }
 
-// encodeSlot writes a slot without use as just that.
+// encodeSlot writes an empty slot as a lone 0. A Cleared slot is therefore written with a use of 1.
 func encodeSlot(e *budget.Encoder, slot *budget.Slot) {
-	if e.Int(int64(slot.Used)); slot.Used != 0 {
+	if e.Int(int64(slot.Used) + bit(slot.Member == budget.Cleared)); !slot.Empty() {
 		ints(e, slot.Born, slot.Expires, slot.Fades-slot.Born, budget.Micros(slot.Member))
 	}
 }

@@ -51,7 +51,7 @@ func (s *Store) snapshot() (*budget.Snapshot, error) {
 		}
 		table := budget.TableSnapshot{ID: id, Window: t.signature, Set: maps.Clone(t.amounts)}
 		for _, c := range t.counters {
-			slots := slices.DeleteFunc(slices.Clone(c.slots), func(slot budget.Slot) bool { return slot.Used == 0 || !slot.Counts(now) })
+			slots := slices.DeleteFunc(slices.Clone(c.slots), func(slot budget.Slot) bool { return slot.Empty() || !slot.Counts(now) })
 			if len(slots) > 0 {
 				table.Counters = append(table.Counters, budget.CounterSnapshot{Key: c.key, Revealed: c.plain(), Slots: slots})
 			}

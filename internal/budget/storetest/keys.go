@@ -36,6 +36,7 @@ var keyTests = []test{
 		f.spend(charge(l, "b", one))
 		f.refund(r)
 		equal(f, "after a refund", f.spend(charge(l, "c", one)).Charges[0].Key, "c")
+		f.reset(l, budget.OverflowKey)
 		f.reset(l, "c")
 		equal(f, "after a reset", f.spend(charge(l, "d", one)).Charges[0].Key, "d")
 		f.advanceTo(f.at("2030-01-10T00:00:00Z"))
@@ -65,6 +66,33 @@ var keyTests = []test{
 		f.clock.Advance(2100 * time.Millisecond)
 		f.wantUsed(l, "second", one)
 		equal(f, "spent", f.totals(l).Spent, 11*one)
+	}},
+
+	{"gives a key that is reset all its room, whatever the overflow has used", func(f *fixture) {
+		for name, window := range map[string]*budget.Window{"daily": daily(), "hourly": hourly(), "ever": budget.EverWindow()} {
+			l := f.limit(name, 2*one, window, keyed, maxKeys(1))
+			f.spend(charge(l, "a", 2*one))
+			f.spend(charge(l, "b", 2*one))
+			equal(f, "used, after the reset", f.reset(l, "a").Used, 0)
+			f.reopen(0)
+			equal(f, "key of another caller", f.refuse(charge(l, "c", one)).Refusal().Key, budget.OverflowKey)
+			f.refund(f.admit(charge(l, "a", one)))
+			equal(f, "key", f.spend(charge(l, "a", 2*one)).Charges[0].Key, "a")
+			f.refuse(charge(l, "a", 1))
+			f.reset(l, "a")
+			if f.clock.Advance(2 * day); window.Resets() {
+				equal(f, "keys, a window later", f.totals(l).Keys, 0)
+			}
+		}
+	}},
+
+	{"counts each key's own requests in flight, however many keys there are", func(f *fixture) {
+		l := f.limit("parallel", one, budget.ConcurrentWindow(), keyed, maxKeys(1))
+		first := f.admit(charge(l, "a", one))
+		equal(f, "key", f.admit(charge(l, "b", one)).Charges[0].Key, "b")
+		f.keep(first)
+		f.refuse(charge(l, "b", one))
+		f.admit(charge(l, "a", one))
 	}},
 
 	{"selects counters by a text in their key or revealed key", func(f *fixture) {

@@ -28,6 +28,7 @@ var windowTests = []test{
 		l := f.limit("balance", 0, budget.EverWindow(), keyed)
 		equal(f, "before a grant", f.refuse(charge(l, "a", one)).Refusal().Standing, budget.Standing{Verdict: budget.Denied})
 		f.grant(l, "a", 3*one)
+		equal(f, "more than was ever granted", f.refuse(charge(l, "a", 4*one)).Refusal().Standing, budget.Standing{Allowance: 3 * one, Verdict: budget.Exhausted})
 		r := f.admit(charge(l, "a", 2*one))
 		equal(f, "admitted", r.Charges[0].Standing, budget.Standing{Allowance: 3 * one, Used: 2 * one})
 		want := budget.Standing{Allowance: 3 * one, Used: 2 * one, Verdict: budget.Exhausted, InFlight: true}

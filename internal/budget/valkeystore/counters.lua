@@ -291,13 +291,15 @@ end
 
 local function isLive(c) return c.claimed or not c.dirty and c.expires > wall or extent(c) > wall end
 
+local function isUse(s) return wall < s.expires and s.high >= 0 end
+
 -- lend gives a new counter the use of the overflow counter, as budget.Inherit does.
 -- The reply shows those slots, but they are saved only if the counter is claimed.
-local INHERITED = 2
+local INHERITED, CLEARED = 2, 4
 local function lend(c)
   if c.lent then return end
   for _, s in ipairs(c.table.overflow.slots) do
-    if wall < s.expires and s.high >= 0 then
+    if isUse(s) then
       local like = {expires = s.expires, fades = s.fades, window = s.window}
       append(c, like, s.member == 0 and INHERITED or s.member, s.low, s.high).lent, c.lent = true, true
     end
@@ -316,7 +318,7 @@ local function counterFor(charge)
     end
   end
   if t.keys >= charge.maxKeys then return t.overflow end
-  if charge.inherits then lend(c) end
+  lend(c)
   return c
 end
 

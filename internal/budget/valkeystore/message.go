@@ -177,7 +177,7 @@ func (m *message) charge(c *budget.Charge, cost budget.Amount) {
 	t, counter, maxKeys := m.tables[number-1], 0, 0
 	if counted(l) {
 		counter = m.counter(t, c.Key, c.Revealed)
-		if c.MayShare() && l.MaxKeys > 0 {
+		if mayShare(c) {
 			maxKeys = l.MaxKeys
 			m.counter(t, budget.OverflowKey, "")
 		}
@@ -195,16 +195,13 @@ func (m *message) charge(c *budget.Charge, cost budget.Amount) {
 	p.count(counter)
 	p.number(int64(maxKeys))
 	p.byte(test)
-	p.flag(inherits(c))
 	p.amount(c.Amount)
 	p.amount(cost)
 	p.number(int64(c.Member))
 }
 
-// inherits reports whether the counter of c, if it is new, starts with the use of the overflow counter.
-func inherits(c *budget.Charge) bool {
-	return c.MayShare() && c.Limit.MaxKeys > 0 && c.Limit.Window.Accumulates()
-}
+// mayShare is Charge.MayShare, for a limit that has a MaxKeys.
+func mayShare(c *budget.Charge) bool { return c.Limit.MaxKeys > 0 && c.MayShare() }
 
 // inherit comes before a step that may make a counter without judging a request.
 func (m *message) inherit(t *table, key, revealed string) {

@@ -60,7 +60,7 @@ func (s *Store) Grant(_ context.Context, c *budget.Charge, id string) (granted b
 		grant := func() {
 			if c.Cost > 0 {
 				t := m.tableOf(c.Limit)
-				if inherits(c) {
+				if mayShare(c) {
 					m.inherit(t, c.Key, c.Revealed)
 				}
 				m.step(stepGrant).count(m.counter(t, c.Key, c.Revealed))
@@ -83,7 +83,11 @@ func (s *Store) Reset(_ context.Context, c *budget.Charge) error {
 		return err
 	}
 	return s.command(c.Limit.Budget, c, func(m *message, at budget.Micros) {
-		m.step(stepClear).count(m.counter(m.tableOf(c.Limit), c.Key, ""))
+		t := m.tableOf(c.Limit)
+		m.step(stepClear).count(m.counter(t, c.Key, ""))
+		if m.steps.flag(mayShare(c)); mayShare(c) {
+			m.counter(t, budget.OverflowKey, "")
+		}
 		m.record(c.Entry(at, budget.ActionReset, c.Standing.Used))
 	}, nil)
 }
@@ -95,7 +99,7 @@ func (s *Store) SetAmount(_ context.Context, c *budget.Charge, amount *budget.Am
 	}
 	return s.command(c.Limit.Budget, c, func(m *message, at budget.Micros) {
 		t := m.tableOf(c.Limit)
-		if amount != nil && inherits(c) {
+		if amount != nil && mayShare(c) {
 			m.inherit(t, c.Key, c.Revealed)
 		}
 		m.setAmount(t, c.Key, amount)

@@ -117,7 +117,7 @@ func (res *reservation) Grow(_ context.Context, index int, more budget.Amount) (
 	res.splitLocked(index)
 	err := l.awaitUnlock(&job{
 		write: func(m *message) {
-			if inherits(c) {
+			if mayShare(c) {
 				m.inherit(m.tableOf(c.Limit), c.Key, c.Revealed)
 			}
 			result = f.amend(m, stepGrow)

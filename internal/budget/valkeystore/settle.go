@@ -192,7 +192,7 @@ func (u *unwritten) changeOf(limit *flightLimit, dates slotDates, c *budget.Char
 			return other
 		}
 	}
-	u.changes = append(u.changes, change{limit: limit, dates: dates, key: c.Key, revealed: c.Revealed, inherits: inherits(c)})
+	u.changes = append(u.changes, change{limit: limit, dates: dates, key: c.Key, revealed: c.Revealed, inherits: mayShare(c)})
 	return &u.changes[len(u.changes)-1]
 }
 

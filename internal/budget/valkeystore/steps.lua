@@ -99,10 +99,10 @@ end
 -- A charge's test is one of these, or else that its counter has room.
 local PASSES, FAILS = 1, 2
 local function readCharge(into)
-  local charge, t, c, inherits = into or {}, nil, nil, nil
-  t, c, charge.maxKeys, charge.test, inherits, charge.amountLow, charge.amountHigh, charge.low, charge.high, charge.member, position =
-    unpack_('<I4I4dBBI4i4I4i4d', input, position)
-  charge.table, charge.counter, charge.inherits, charge.costs = tables[t], counters[c], inherits == 1, charge.low + charge.high > 0
+  local charge, t, c = into or {}, nil, nil
+  t, c, charge.maxKeys, charge.test, charge.amountLow, charge.amountHigh, charge.low, charge.high, charge.member, position =
+    unpack_('<I4I4dBI4i4I4i4d', input, position)
+  charge.table, charge.counter, charge.costs = tables[t], counters[c], charge.low + charge.high > 0
   return charge
 end
 
@@ -244,11 +244,15 @@ steps[9] = function()
   append(c, {expires = t.grantExpires, fades = t.fades, window = t.window}, 0, -low % HALF, math.floor(-low / HALF) - high)
 end
 
--- clear: remove all use, and keep the grants.
+-- clear: remove all use, and keep the grants. budget.Cleared explains the slot that it may leave.
 steps[10] = function()
-  local c = counters[read('<I4')]
+  local c, mayShare = read('<I4B')
+  c = counters[c]
   for i = #c.slots, 1, -1 do
     if c.slots[i].high >= 0 then remove(c, i) end
+  end
+  for _, s in ipairs(mayShare == 1 and c.table.overflow.slots or {}) do
+    if isUse(s) then return append(c, c.table, CLEARED, 0, 0) end
   end
 end
 
