@@ -83,14 +83,22 @@ func (g *gathered) add(piles gathered) {
 // inbox is the side of a notifier that requests see. Its methods do not block,
 // and allocate only for the first maxCounted sightings of a group.
 type inbox struct {
-	// seen spares a counter that has been sighted the lock below. Each slot has half
-	// of a fingerprint, and the second until which it holds. The record has the last word.
-	seen    [1 << 14]atomic.Uint64
+	// seen lets the requests to a counter that was already sighted skip the lock
+	// below. It is only a cache: the record decides what is told.
+	seen    [1 << 14]seenSlot
 	failure atomic.Pointer[error]
 	serial  atomic.Int64
 
 	pilesMu sync.Mutex
 	piles   map[group]*pile
+}
+
+// seenSlot remembers one sighting.
+type seenSlot struct {
+	// mark has a fingerprint in its high half, and in its low half the second at which it lapses.
+	mark atomic.Uint64
+	// againAt, if not 0, is the use at which it lapses sooner.
+	againAt atomic.Int64
 }
 
 var seed = maphash.MakeSeed()
@@ -162,16 +170,18 @@ func (in *inbox) uncertain(budgetName string, text func() string) {
 
 func (in *inbox) sight(name budget.EventName, c *budget.Charge, at budget.Micros) {
 	slot, mark := in.slot(name, c)
-	if held := slot.Load(); uint32(held>>32) == mark && uint32(at/budget.Second) < uint32(held) {
+	held, againAt := slot.mark.Load(), budget.Amount(slot.againAt.Load())
+	if uint32(held>>32) == mark && uint32(at/budget.Second) < uint32(held) && (againAt == 0 || c.Standing.Used < againAt) {
 		return
 	}
-	slot.Store(uint64(mark)<<32 | uint64(uint32(windowEnd(c.Limit.Window, at)/budget.Second)))
+	slot.againAt.Store(0)
+	slot.mark.Store(uint64(mark)<<32 | uint64(uint32(windowEnd(c.Limit.Window, at)/budget.Second)))
 	s := sighting{charge: *c, at: at}
 	s.charge.Move = nil
 	in.add(group{Event: name, Budget: c.Limit.Budget, Limit: c.Limit.Name, Listed: c.Listed && c.Key != budget.OverflowKey}, &s)
 }
 
-func (in *inbox) slot(name budget.EventName, c *budget.Charge) (slot *atomic.Uint64, mark uint32) {
+func (in *inbox) slot(name budget.EventName, c *budget.Charge) (slot *seenSlot, mark uint32) {
 	hash := maphash.Comparable(seed, c.Standing.Allowance)
 	for _, text := range [...]string{string(name), c.Limit.Budget, c.Limit.Name, c.Key} {
 		hash = hash*31 + maphash.String(seed, text)
@@ -179,15 +189,19 @@ func (in *inbox) slot(name budget.EventName, c *budget.Charge) (slot *atomic.Uin
 	return &in.seen[hash%uint64(len(in.seen))], uint32(hash >> 32)
 }
 
-// passing is a sighting that came to nothing, and may be made again.
-type passing struct {
-	name   budget.EventName
-	charge *budget.Charge
+// falseAlarm is a sighting that was not told. It may be made again once the
+// counter has used againAt, or at once if that is 0.
+type falseAlarm struct {
+	name    budget.EventName
+	charge  *budget.Charge
+	againAt budget.Amount
 }
 
-func (in *inbox) forget(p passing) {
-	slot, _ := in.slot(p.name, p.charge)
-	slot.Store(0)
+func (in *inbox) forget(alarm falseAlarm) {
+	slot, _ := in.slot(alarm.name, alarm.charge)
+	if slot.againAt.Store(int64(alarm.againAt)); alarm.againAt == 0 {
+		slot.mark.Store(0)
+	}
 }
 
 // windowEnd returns until when something seen at the given time is not told again.

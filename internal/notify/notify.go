@@ -188,8 +188,8 @@ func (n *Notifier) sync(ctx context.Context, c *Config, now time.Time) error {
 			n.outage.written(now)
 		}
 		n.gathered, n.due = undecided, u.nextDue(len(undecided) > 0)
-		for _, passed := range u.passed {
-			n.forget(passed)
+		for _, alarm := range u.falseAlarms {
+			n.forget(alarm)
 		}
 		for _, event := range u.events {
 			announce(c, event)

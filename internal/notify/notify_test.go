@@ -38,6 +38,54 @@ func TestEachEventIsToldOnceForItsCauseAndWindow(t *testing.T) {
 	g.want("nearly_spent", "refusing")
 }
 
+func TestATopUpIsNotNearlySpentUntilItIs(t *testing.T) {
+	g := newRig(t, 0, "ever", byKey)
+	g.grant("ann", 100)
+	g.spend("ann", 100)
+	g.want("nearly_spent")
+	g.grant("ann", 10)
+	g.spend("ann", 1)
+	g.want()
+	g.spend("ann", 6)
+	g.want()
+	g.spend("ann", 1)
+	g.wantWords(g.want("nearly_spent")[0].Text, "108 requests used of 110")
+}
+
+func TestAKeyThatIsRefusedAtTwoAmountsInOneMomentIsToldOnce(t *testing.T) {
+	g := newRig(t, 0, "day", byKey)
+	g.spend("ann", 1)
+	g.grant("ann", 1)
+	g.spend("ann", 2)
+	g.wantWords(g.want("nearly_spent", "refusing")[1].Text, "1 request used of 1 request")
+	g.grant("ann", 5)
+	g.want("recovered")
+}
+
+func TestAKeyThatInheritsTheOverflowHasNotRecoveredUntilItIsReset(t *testing.T) {
+	g := newRig(t, 1, "hour", byKey)
+	g.budget.Limits[0].MaxKeys = 1
+	first := g.begin("ann", 1)
+	g.spend("bob", 1)
+	first(budget.Refunded)
+	g.spend("cy", 1)
+	g.wantWords(g.want("nearly_spent", "refusing")[1].Text, "`cy`", "until 10 Jun 2026 13:01 UTC")
+	g.want()
+	g.check(g.store.Reset(t.Context(), new(g.charge("cy", 0))))
+	g.want("recovered")
+}
+
+func TestALedgerThatAnEarlierVersionSpentFromIsNotNew(t *testing.T) {
+	g := newRig(t, 10, "day")
+	g.spend("", 1)
+	g.skip(50 * time.Minute)
+	record, err := g.store.Memo(t.Context(), memoBudget, memoName)
+	g.check(err)
+	_, err = g.store.SwapMemo(t.Context(), memoBudget, memoName, record, "", 0)
+	g.check(err)
+	g.want()
+}
+
 func TestAFleetTellsOnce(t *testing.T) {
 	g := newRig(t, 1, "day")
 	first := g.Notifier

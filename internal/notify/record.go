@@ -25,6 +25,8 @@ const (
 type record struct {
 	// Told holds what has been told, by digest, and the second until which it is not told again.
 	Told map[string]int64 `json:"told"`
+	// Warned holds the allowance at which each counter in Told was nearly spent.
+	Warned map[string]int64 `json:"warned"`
 	// Floods holds the groups that were told of within the hour.
 	Floods []*flood `json:"floods,omitempty"`
 	// Refusals holds the counters that were told as refusing, and not yet as recovered.
@@ -34,11 +36,15 @@ type record struct {
 }
 
 func parseRecord(text string) *record {
-	r := new(record)
-	if json.Unmarshal([]byte(text), r) != nil || r.Told == nil || r.Queues == nil {
-		return &record{Told: map[string]int64{}, Queues: map[string]*queue{}}
+	r := newRecord()
+	if json.Unmarshal([]byte(text), r) != nil {
+		return newRecord()
 	}
 	return r
+}
+
+func newRecord() *record {
+	return &record{Told: map[string]int64{}, Warned: map[string]int64{}, Queues: map[string]*queue{}}
 }
 
 // String returns the same text for the same record.
@@ -61,6 +67,16 @@ func (r *record) claim(id string, now, until budget.Micros) bool {
 	return true
 }
 
+// lastWarning returns the id under which a counter is told as nearly spent, and
+// its allowance when that was last done in this window, or 0.
+func (r *record) lastWarning(s *sighting) (id string, allowance budget.Amount) {
+	id = digest(budget.EventNearlySpent, s.charge.Limit.Budget, s.charge.Limit.Name, s.charge.Key)
+	if r.Told[id] <= s.at.Seconds() {
+		return id, 0
+	}
+	return id, budget.Amount(r.Warned[id])
+}
+
 func (r *record) prune(now budget.Micros) {
 	maps.DeleteFunc(r.Told, func(_ string, until int64) bool { return until <= now.Seconds() })
 	if extra := len(r.Told) - maxTold; extra > 0 {
@@ -68,6 +84,7 @@ func (r *record) prune(now budget.Micros) {
 			delete(r.Told, id)
 		}
 	}
+	maps.DeleteFunc(r.Warned, func(id string, _ int64) bool { return r.Told[id] == 0 })
 }
 
 // flood limits the messages of one group: maxSingles an hour, and then a summary an hour.

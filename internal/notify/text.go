@@ -91,12 +91,14 @@ func (s *sighting) eventIn(g group) budget.Event {
 		text = fmt.Sprintf("%s is nearly spent: %s. It is in shadow, so it will refuse nothing.", counter(c), use(c))
 	case g.Event == budget.EventNearlySpent:
 		text = fmt.Sprintf("%s is nearly spent: %s. %s", counter(c), use(c), remedy(c))
-	case standing.Verdict == budget.Denied:
+	case standing.Lost:
+		text = fmt.Sprintf("%s is refusing requests, because a repair of the ledger may have lost some of its use. To free it: `caddy budget reset %s %s`", counter(c), g.Budget, g.Limit)
+	case standing.Allowance == 0:
 		text = fmt.Sprintf("%s is refusing requests, because its amount is 0. %s", counter(c), remedy(c))
 	case standing.ResetsAt == 0 || standing.InFlight:
 		text = fmt.Sprintf("%s is refusing requests: %s. %s", counter(c), use(c), remedy(c))
 	default:
-		until := standing.ResetsAt.Time().In(c.Limit.Window.Zone()).Format("2 Jan 2006 15:04 MST")
+		until := (standing.ResetsAt + 60*budget.Second - 1).Time().In(c.Limit.Window.Zone()).Format("2 Jan 2006 15:04 MST")
 		text = fmt.Sprintf("%s is refusing requests until %s: %s. %s", counter(c), until, use(c), remedy(c))
 	}
 	return budget.Event{Name: g.Event, Budget: g.Budget, Limit: g.Limit, Key: c.Key, Text: text}

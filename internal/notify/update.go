@@ -18,7 +18,7 @@ const (
 	maxRefusals = 200
 	// causeLife is for how long an event that is not about a counter is not told again.
 	causeLife = 7 * 24 * floodTime
-	// newLedgerAge is up to what age a ledger without a record is new, and not just older than the record.
+	// newLedgerAge is the age past which a ledger is never told as new.
 	newLedgerAge = floodTime
 )
 
@@ -28,8 +28,8 @@ type update struct {
 	config *Config
 	now    time.Time
 
-	events []budget.Event // told in this update
-	passed []passing
+	events      []budget.Event // told in this update
+	falseAlarms []falseAlarm
 	// dropped counts the messages that a queue had no room for.
 	dropped int
 }
@@ -52,9 +52,20 @@ func (u *update) queue(w *Webhook) *queue {
 	return u.Queues[w.id]
 }
 
+var processStart = time.Now()
+
+// tellIfLedgerNew is for a ledger without a record. One that is older than this
+// process and has been spent from is not new: an earlier version wrote it.
 func (u *update) tellIfLedgerNew(ctx context.Context) error {
-	summary, err := u.config.Store.Summary(ctx, nil)
-	if err == nil && summary.Now-summary.Created < newLedgerAge {
+	var limits []*budget.Limit
+	for _, b := range u.config.Budgets {
+		limits = append(limits, b.Limits...)
+	}
+	summary, err := u.config.Store.Summary(ctx, limits)
+	age := summary.Now - summary.Created
+	upgraded := age > budget.Micros(time.Since(processStart).Microseconds()) &&
+		slices.ContainsFunc(summary.Limits, func(l budget.LimitSummary) bool { return l.Spent > 0 })
+	if err == nil && age < newLedgerAge && !upgraded {
 		u.tell(budget.Event{Name: budget.EventLedgerNew, Text: ledgerNewText})
 	}
 	return err
@@ -68,7 +79,7 @@ func (u *update) apply(ctx context.Context, piles gathered) (undecided gathered,
 		return nil, err
 	}
 	for _, p := range piles {
-		sure, open, err := u.verify(ctx, p)
+		sure, open, err := u.verify(ctx, p.group, latestOfEachKey(p.sightings))
 		if err != nil {
 			return nil, err
 		}
@@ -88,20 +99,40 @@ func (u *update) peek(ctx context.Context, charges []budget.Charge) error {
 	return u.config.Store.Peek(ctx, &budget.Request{Budget: charges[0].Limit.Budget, Charges: charges}, budget.Current)
 }
 
-// verify sorts out the sightings that were due to requests in flight, since
-// those may be given back.
-func (u *update) verify(ctx context.Context, p *pile) (sure, open []sighting, err error) {
+// latestOfEachKey leaves out each sighting of a counter that was sighted again later.
+func latestOfEachKey(sightings []sighting) (latest []sighting) {
+	for i, s := range sightings {
+		if s.charge.Limit == nil || !slices.ContainsFunc(sightings[i+1:], func(later sighting) bool { return later.charge.Key == s.charge.Key }) {
+			latest = append(latest, s)
+		}
+	}
+	return latest
+}
+
+// warnAt returns the use at which a counter is nearly spent. If it was given more
+// room after a warning, that is when it has used nearly all of the added room.
+func (u *update) warnAt(s *sighting) budget.Amount {
+	allowance := s.charge.Standing.Allowance
+	if _, before := u.lastWarning(s); before < allowance {
+		return before + nearlyAll(allowance-before)
+	}
+	return nearlyAll(allowance)
+}
+
+// verify asks the ledger about sightings that may be due to requests in flight,
+// which can be given back. It returns those that hold, and those that are still open.
+func (u *update) verify(ctx context.Context, g group, sightings []sighting) (sure, open []sighting, err error) {
 	var doubtful []*sighting
 	var probes []budget.Charge
-	for i := range p.sightings {
-		s := &p.sightings[i]
+	for i := range sightings {
+		s := &sightings[i]
 		switch probe := s.charge; {
-		case probe.Limit == nil, p.group.Event == budget.EventRefusing && !probe.Standing.InFlight:
+		case probe.Limit == nil, g.Event == budget.EventRefusing && !probe.Standing.InFlight:
 			sure = append(sure, *s)
 		default:
-			if probe.Member = 0; p.group.Event == budget.EventNearlySpent {
-				// This fits exactly if less than nearly all is used.
-				probe.Cost = probe.Standing.Allowance - nearlyAll(probe.Standing.Allowance) + 1
+			if probe.Member = 0; g.Event == budget.EventNearlySpent {
+				// This cost fits only while the use is below warnAt.
+				probe.Cost = probe.Standing.Allowance - u.warnAt(s) + 1
 			}
 			doubtful, probes = append(doubtful, s), append(probes, probe)
 		}
@@ -109,12 +140,14 @@ func (u *update) verify(ctx context.Context, p *pile) (sure, open []sighting, er
 	err = u.peek(ctx, probes)
 	for i, s := range doubtful {
 		switch standing := probes[i].Standing; {
+		case standing.Verdict == budget.Fits && g.Event == budget.EventNearlySpent:
+			u.falseAlarms = append(u.falseAlarms, falseAlarm{g.Event, &s.charge, u.warnAt(s)})
 		case standing.Verdict == budget.Fits:
-			u.passed = append(u.passed, passing{p.group.Event, &s.charge})
+			u.falseAlarms = append(u.falseAlarms, falseAlarm{g.Event, &s.charge, 0})
 		case standing.InFlight && !s.charge.Limit.Window.Concurrent():
 			open = append(open, *s)
 		default:
-			if p.group.Event == budget.EventRefusing {
+			if g.Event == budget.EventRefusing || standing.Allowance == s.charge.Standing.Allowance {
 				s.charge.Standing = standing
 			}
 			sure = append(sure, *s)
@@ -165,8 +198,16 @@ func (u *update) claimSighting(g group, s *sighting) bool {
 		return u.claim(digest(g.Event, g.Budget, g.Limit, s.event.Key, s.event.Cause), u.micros(), u.micros()+causeLife)
 	}
 	c := &s.charge
-	if g.Event == budget.EventRefusing && slices.ContainsFunc(u.Refusals, func(r refusal) bool { return r.Group == g && r.Key == c.Key }) {
-		u.passed = append(u.passed, passing{g.Event, c}) // it has not recovered since it was told
+	if g.Event == budget.EventNearlySpent {
+		id, before := u.lastWarning(s)
+		if before > 0 && c.Standing.Allowance <= before {
+			return false
+		}
+		u.Told[id], u.Warned[id] = windowEnd(c.Limit.Window, s.at).Seconds(), int64(max(c.Standing.Allowance, 1))
+		return true
+	}
+	if slices.ContainsFunc(u.Refusals, func(r refusal) bool { return r.Group.Budget == g.Budget && r.Group.Limit == g.Limit && r.Key == c.Key }) {
+		u.falseAlarms = append(u.falseAlarms, falseAlarm{g.Event, c, 0}) // it has not recovered since it was told
 		return false
 	}
 	// Room that is granted and used up again is a new cause.
@@ -236,7 +277,8 @@ func (u *update) tellRecoveriesOf(ctx context.Context, g group, l *budget.Limit,
 	for _, r := range u.Refusals {
 		if r.Group == g {
 			amount := l.AmountOf(amounts, r.Key, string(r.Revealed))
-			probes = append(probes, budget.Charge{Limit: l, Key: r.Key, Revealed: string(r.Revealed), Amount: amount, Listed: true, Cost: budget.Amount(r.Cost)})
+			_, listed := amounts[r.Key]
+			probes = append(probes, budget.Charge{Limit: l, Key: r.Key, Revealed: string(r.Revealed), Amount: amount, Listed: listed, Cost: budget.Amount(r.Cost)})
 		}
 	}
 	if err := u.peek(ctx, probes); err != nil {
@@ -249,6 +291,7 @@ func (u *update) tellRecoveriesOf(ctx context.Context, g group, l *budget.Limit,
 		}
 		c := probes[0]
 		probes = probes[1:]
+		c.Key, c.Revealed = r.Key, string(r.Revealed) // it may have been judged in the overflow
 		if c.Standing.Verdict != budget.Fits || nearlySpent(c.Standing) && c.Standing.Allowance <= budget.Amount(r.Allowance) {
 			return false
 		}
