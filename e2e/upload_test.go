@@ -81,6 +81,9 @@ func TestABrokenRequestCostsNothingAndLeavesNoCounter(t *testing.T) {
 			t.Fatalf("%s: %d were billed and %v charged", name, bill, used)
 		}
 	}
+	if status := rawStatus(sendRaw(t, c, chunked+"Trailer: a b\r\n\r\n2\r\n{}\r\n0\r\n\r\n")); status != 400 {
+		t.Errorf("a bad trailer name got %d", status)
+	}
 	if keys := c.Metrics().Sum("caddy_budget_keys", "limit=key"); keys != 0 {
 		t.Errorf("%v counters are left", keys)
 	}

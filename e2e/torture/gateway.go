@@ -25,6 +25,8 @@ type gateway struct {
 	operator *operator
 	// ranOut holds "door limit bucket size" of each counter that has refused.
 	ranOut map[string]bool
+	// ending says how the last process ended.
+	ending string
 }
 
 func newGateway(t harness.T, random *rand.Rand, r *report) *gateway {
@@ -73,9 +75,11 @@ func (g *gateway) round() {
 	if crash {
 		g.caddy.Kill()
 		g.report.kills++
+		g.ending = fmt.Sprint("kill ", g.report.kills)
 	} else {
 		g.caddy.Stop()
 		g.report.stops++
+		g.ending = fmt.Sprint("clean stop ", g.report.stops)
 	}
 	l.group.Wait()
 	took := time.Since(start)
@@ -154,7 +158,8 @@ func (g *gateway) check(d *door, c *counter, inFlight, ahead int64) {
 	case used < spent:
 		g.violation("%sforgot a charge: the upstream recorded %d, and the gateway %d", name, spent, used)
 	case forfeited > inFlight+ahead:
-		g.violation("%sforfeited %d, with %d in flight and at most %d written ahead", name, forfeited, inFlight, ahead)
+		g.violation("%sforfeited %d, with %d in flight and at most %d written ahead; the journal ends with\n%s", name, forfeited, inFlight, ahead,
+			g.caddy.MustRun("budget", "journal", d.name, "--count", "30"))
 	}
 }
 
@@ -219,5 +224,5 @@ func (g *gateway) finish() {
 
 func (g *gateway) violation(format string, args ...any) {
 	g.report.violations++
-	g.t.Errorf("after kill %d: %s", g.report.kills, fmt.Sprintf(format, args...))
+	g.t.Errorf("after %s: %s", g.ending, fmt.Sprintf(format, args...))
 }

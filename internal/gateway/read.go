@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"golang.org/x/net/http/httpguts"
 
 	"github.com/caddy-budget/caddy-budget/internal/body"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
@@ -133,8 +134,20 @@ func (b *requestBody) hold(src io.Reader) error {
 	b.held, r.Body = held, held.Reader()
 	if err != nil && !errors.Is(err, body.ErrPaused) {
 		b.err = brokenBody(err)
+	} else if held.Whole() {
+		b.err = checkTrailer(r.Trailer)
 	}
 	return b.err
+}
+
+// checkTrailer refuses a request that the server accepts and no proxy can send.
+func checkTrailer(trailer http.Header) error {
+	for name := range trailer {
+		if !httpguts.ValidHeaderFieldName(name) {
+			return refusal.Invalid(http.StatusBadRequest, fmt.Errorf("its trailer %.40q is no valid header name", name))
+		}
+	}
+	return nil
 }
 
 // brokenBody returns the refusal of a request whose body could not be read.
