@@ -167,7 +167,7 @@ func (a *modelAPI) Read(r api.Request) (api.Order, error) {
 	if err != nil {
 		return nil, err
 	}
-	return a.readOrder(endpoint, r.Header, body)
+	return a.readOrder(endpoint, r, body)
 }
 
 func (p *Provider) closed() *refusal.Refusal {

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
@@ -43,8 +44,8 @@ type Call struct {
 
 	// WritesCache, WritesCacheLong, HearsAudio and SpeaksAudio say which dearer kinds of token can be billed.
 	WritesCache, WritesCacheLong, HearsAudio, SpeaksAudio bool
-	// Tier is the service tier that is asked for. If the account decides, it is
-	// empty, and AccountTier is the one that it may choose beside the standard.
+	// Tier is the service tier that is asked for, or empty if the account's settings
+	// decide. AccountTier is the dearest tier that those can choose.
 	Tier, AccountTier string
 	// Region and Speed name the factors of the price that are asked for. AccountRegion
 	// is the region that the account may choose if none is.
@@ -83,7 +84,8 @@ func (c *Call) RefuseUnknown(what string, name []byte) {
 }
 
 // Cap sets Output to the highest of the request's caps, and lowers them to
-// max_output. If there is no cap, max_output is added under the first name.
+// max_output. If there is no cap, max_output is added under the first name; but no
+// more than the model can write, as the provider would reject that.
 func (c *Call) Cap(o Object, least int64, names ...string) (lowered bool) {
 	limit, capped := c.options.MaxOutput, false
 	for _, name := range names {
@@ -97,8 +99,8 @@ func (c *Call) Cap(o Object, least int64, names ...string) (lowered bool) {
 	switch {
 	case capped:
 	case limit > 0:
-		c.Output = limit
-		c.SetCount(o, names[0], limit)
+		c.Output = min(limit, cmp.Or(c.model.maxOutput, limit))
+		c.SetCount(o, names[0], c.Output)
 	default:
 		if c.Output = cmp.Or(c.model.maxOutput, c.model.window); c.Output == 0 {
 			c.Refuse("it does not know how much the model %q can write, so the request must have %q", c.model.name, names[0])
@@ -113,7 +115,7 @@ type edit struct {
 	text     []byte
 }
 
-// Set gives a member of an object that is there a value, in the body that is sent.
+// Set replaces or adds a member of o in the body that is sent. O must be in the request.
 func (c *Call) Set(o Object, name, value string) {
 	if m := o.find(name); m.value != nil {
 		c.edits = append(c.edits, edit{m.at, m.at + len(m.value), []byte(value)})
@@ -155,8 +157,16 @@ func (c *Call) release() {
 	calls.Put(c)
 }
 
+// deploymentIn returns the model that a path of Azure's names. That one serves the
+// call, whatever the body says.
+func deploymentIn(path string) string {
+	_, rest, _ := strings.Cut(strings.ToLower(path), "/deployments/")
+	name, _, _ := strings.Cut(rest, "/")
+	return name
+}
+
 // read fills the call in from its body.
-func (c *Call) read(e *Endpoint, prices *priceList) {
+func (c *Call) read(e *Endpoint, path string, prices *priceList) {
 	top := c.scan(e.Request)
 	if c.err != nil {
 		return
@@ -166,7 +176,11 @@ func (c *Call) read(e *Endpoint, prices *priceList) {
 		c.Fail(errors.New(`the body must have a "model"`))
 		return
 	}
+	deployment := deploymentIn(path)
 	switch c.model = prices.find(name); {
+	case deployment != "" && !strings.EqualFold(deployment, string(name)):
+		c.Refuse("the path names the deployment %.80q, and the body the model %q", deployment, string(name))
+		return
 	case c.model == nil:
 		c.Refuse("it has no price for the model %q", string(name))
 		return

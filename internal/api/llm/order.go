@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"strconv"
 	"strings"
 
@@ -27,8 +26,8 @@ type Report struct {
 	Usage Usage
 	// Tier, Region and Speed are what the call was served with, if the response says.
 	Tier, Region, Speed string
-	// Final says that Usage will not grow.
-	Final bool
+	// Streams says that the response is a stream of events, and Final that Usage will not grow.
+	Streams, Final bool
 	// Answered says that the model has begun its output, and Failed that the provider has sent an error.
 	Answered, Failed bool
 	// Err says why a usage could not be read.
@@ -55,11 +54,11 @@ type order struct {
 	tap           tap
 }
 
-func (a *modelAPI) readOrder(e *Endpoint, header http.Header, body []byte) (api.Order, error) {
+func (a *modelAPI) readOrder(e *Endpoint, r api.Request, body []byte) (api.Order, error) {
 	c := calls.Get().(*Call)
 	defer c.release()
-	c.body, c.Header, c.options, c.Choices = body, header, a.options, 1
-	if c.read(e, a.prices); c.err != nil {
+	c.body, c.Header, c.options, c.Choices = body, r.Header, a.options, 1
+	if c.read(e, r.Path, a.prices); c.err != nil {
 		return nil, c.err
 	}
 	in, out := c.inputBound(), c.Output*c.Choices
@@ -99,27 +98,27 @@ func (o *order) Review(context.Context, api.Terms) (api.Plan, error) {
 }
 
 func (o *order) Follow(head api.Response) api.Follow {
-	streams := strings.Contains(strings.ToLower(head.Header.Get("Content-Type")), "event-stream")
-	o.tap = tap{endpoint: o.endpoint, report: &o.report, streams: streams, hides: streams && o.hidesUsage, emptyLine: true}
+	o.report.Streams = strings.Contains(strings.ToLower(head.Header.Get("Content-Type")), "event-stream")
+	o.tap = tap{endpoint: o.endpoint, report: &o.report, hides: o.hidesUsage && head.Status/100 == 2, emptyLine: true}
 	return api.Follow{Alters: o.tap.hides, Tap: func(caller io.Writer) io.WriteCloser { return o.tap.open(caller) }}
 }
 
 func (o *order) Conclude(response api.Response, result api.Result) api.Result {
 	r := &o.report
 	u := r.Usage
-	reported, failedEarly := u.Input+u.Output > 0, r.Failed && !r.Answered
+	reported := u.Input+u.Output > 0
 	switch succeeded := response.Status/100 == 2; {
 	case r.Err != nil:
 		result.Outcome, result.Unread = budget.Uncertain, fmt.Errorf("the usage in the response cannot be read: %w", r.Err)
-	case reported && (r.Final || failedEarly):
+	case reported && r.Final:
 		result.Outcome, result.Unread = budget.Kept, o.settle(u)
 		result.Details = u.details()
+	case r.Failed && !r.Answered:
+		result.Outcome = budget.Refunded
 	case reported:
 		// The stream broke off, and the model may have gone on to its cap.
 		u.Output = max(u.Output, o.outputBound)
 		result.Outcome, result.Unread = budget.Uncertain, o.settle(u)
-	case failedEarly:
-		result.Outcome = budget.Refunded
 	case succeeded && result.Outcome != budget.Refunded:
 		if result.Outcome = budget.Uncertain; response.Whole && !r.Failed {
 			result.Unread = errors.New("the response reports no usage")

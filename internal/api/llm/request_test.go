@@ -197,6 +197,13 @@ func TestHeadersThatChangeTheBill(t *testing.T) {
 	wantError(t, "an encoded body", err, "Content-Encoding")
 }
 
+func TestAPathCannotNameADearerModelThanTheBody(t *testing.T) {
+	a := mustLoad(t, chat, withTable(t))
+	mustRead(t, a, "/openai/deployments/m/chat/completions", `{"model":"m"}`)
+	_, err := read(a, "/openai/Deployments/rich/chat/completions", `{"model":"m"}`)
+	wantError(t, "another deployment", err, `deployment "rich"`)
+}
+
 func sent(t testing.TB, o api.Order, request string) string {
 	plan, err := o.Review(t.Context(), api.Terms{})
 	if err != nil {
@@ -211,11 +218,13 @@ func sent(t testing.TB, o api.Order, request string) string {
 func TestWhatIsSent(t *testing.T) {
 	for _, c := range []struct{ path, request, want string }{
 		{chat, ` { "model" : "m", "max_tokens" : 5 } `, ` { "model" : "m", "max_tokens" : 5 } `},
-		{chat, `{"model":"m"}`, `{"max_completion_tokens":4096,"model":"m"}`},
-		{chat, `{"model":"m","max_completion_tokens":null}`, `{"model":"m","max_completion_tokens":4096}`},
+		{chat, `{"model":"m"}`, `{"max_tokens":4096,"model":"m"}`},
+		{chat, `{"model":"o3"}`, `{"max_completion_tokens":4096,"model":"o3"}`},
+		{chat, `{"model":"gpt-short"}`, `{"max_completion_tokens":100,"model":"gpt-short"}`},
+		{chat, `{"model":"o3","max_completion_tokens":null}`, `{"model":"o3","max_completion_tokens":4096}`},
 		{chat, `{"max_tokens":9000,"model":"m","max_completion_tokens": 1e5}`, `{"max_tokens":4096,"model":"m","max_completion_tokens": 4096}`},
-		{chat, `{"model":"m","prediction":{}}`, `{"max_tokens":4096,"model":"m","prediction":{}}`},
-		{chat, `{"model":"m","stream":true}`, `{"max_completion_tokens":4096,"stream_options":{"include_usage":true},"model":"m","stream":true}`},
+		{chat, `{"model":"o3","prediction":{}}`, `{"max_tokens":4096,"model":"o3","prediction":{}}`},
+		{chat, `{"model":"m","stream":true}`, `{"max_tokens":4096,"stream_options":{"include_usage":true},"model":"m","stream":true}`},
 		{chat, `{"model":"m","max_tokens":1,"stream":true,"stream_options":{ }}`, `{"model":"m","max_tokens":1,"stream":true,"stream_options":{"include_usage":true }}`},
 		{chat, `{"model":"m","max_tokens":1,"stream":true,"stream_options":{"include_usage":false}}`, `{"model":"m","max_tokens":1,"stream":true,"stream_options":{"include_usage":true}}`},
 		{chat, `{"model":"m","max_tokens":1,"stream":true,"stream_options":{"a":1}}`, `{"model":"m","max_tokens":1,"stream":true,"stream_options":{"include_usage":true,"a":1}}`},
@@ -224,7 +233,8 @@ func TestWhatIsSent(t *testing.T) {
 		{embeddings, `{"model":"m"}`, `{"model":"m"}`},
 		{messages, `{"thinking":{"budget_tokens":8000},"model":"m","max_tokens":9000}`, `{"thinking":{"budget_tokens":2048},"model":"m","max_tokens":4096}`},
 	} {
-		a := mustLoad(t, c.path, "price m input 1 output 10", "max_output 4096", "harmless mirostat")
+		a := mustLoad(t, c.path, "price m input 1 output 10", "price o3 input 1 output 10", "price gpt-short input 1 output 10 max_output 100",
+			"max_output 4096", "harmless mirostat")
 		if got := sent(t, mustRead(t, a, c.path, c.request), c.request); got != c.want {
 			t.Errorf("%s is sent as\n%s, want\n%s", c.request, got, c.want)
 		}

@@ -51,6 +51,8 @@ func TestSettling(t *testing.T) {
 		{"a usage of zeros", chat, `"m"`, 200, `{"choices":[{}],"usage":{"prompt_tokens":0,"completion_tokens":0}}`, uncertain, reserved, true},
 		{"a negative count", chat, `"m"`, 200, `{"usage":{"prompt_tokens":100,"completion_tokens":-5}}`, uncertain, reserved, true},
 		{"a running count", chat, `"m"`, 200, events(strings.Replace(word, `"usage":null`, `"usage":{"prompt_tokens":100,"completion_tokens":1}`, 1)), uncertain, 20_100, false},
+		{"a running count with no object", chat, `"m"`, 200, events(`{"choices":[{}],"usage":{"prompt_tokens":100,"completion_tokens":1}}`), uncertain, 20_100, false},
+		{"a usage beside an empty choice", chat, `"m"`, 200, events(word, strings.Replace(usageEvent, "[]", `[{"index":0,"delta":{}}]`, 1), "[DONE]"), kept, 200, false},
 		{"the provider's error", chat, `"m"`, 500, failure, refunded, reserved, false},
 		{"a proxy's error", chat, `"m"`, 502, `<h1>Bad gateway</h1>`, uncertain, reserved, false},
 		{"an error first", chat, `"m"`, 200, events(failure), refunded, reserved, false},
@@ -72,14 +74,11 @@ func TestSettling(t *testing.T) {
 		{"cached input counts as long", messages, `"rich"`, 200, `{"usage":{"input_tokens":1,"cache_read_input_tokens":10000,"output_tokens":0}}`, kept, 2002, false},
 		{"cut short", messages, `"m","max_tokens":50`, 200, events(started, delta), uncertain, 200 + 500, false},
 		{"an error first", messages, `"m"`, 200, events(failure), refunded, reserved, false},
-		{"an error after the input", messages, `"m"`, 200, events(started, failure), kept, 210, false},
+		{"an error after the input", messages, `"m"`, 200, events(started, failure), refunded, reserved, false},
 		{"overloaded", messages, `"m"`, 529, failure, refunded, reserved, false},
 	} {
-		a, contentType := mustLoad(t, c.path, prices), jsonType
-		if strings.HasPrefix(c.body, "data:") {
-			contentType = streamType
-		}
-		for _, step := range []int{len(c.body), 7} {
+		a := mustLoad(t, c.path, prices)
+		for contentType, step := range map[string]int{jsonType: len(c.body), streamType: 7, "text/plain": 1} { // the body shows what it is
 			o := mustRead(t, a, c.path, `{"model":`+c.members+`}`)
 			want := c.millionths
 			if want == reserved {

@@ -13,13 +13,14 @@ import (
 // tap fills in a report from a response's body as it passes to the caller. It
 // holds back only the start of an event that it may have to hide.
 type tap struct {
-	endpoint       *Endpoint
-	report         *Report
-	streams, hides bool
+	endpoint *Endpoint
+	report   *Report
+	// hides says that the caller did not ask for the usage event.
+	hides bool
 
 	caller io.Writer
 	picker *pick.Picker
-	// input takes the body, or an event, to the picker.
+	// input takes the body, or an event, to the picker. It is nil until the body has shown which it has.
 	input io.Writer
 	// begun says that the picker has a part of the body, or of an event.
 	begun bool
@@ -28,6 +29,8 @@ type tap struct {
 	held      []byte
 	// released says that the current event grew too long to be hidden.
 	released bool
+	// tail is the end of the stream so far.
+	tail [16]byte
 }
 
 // maxHeld is many times the length of a usage event.
@@ -38,19 +41,41 @@ const maxHeld = 16 << 10
 var usageMark = []byte(`kens"`)
 
 func (t *tap) open(caller io.Writer) *tap {
-	t.caller = caller
-	t.picker = t.endpoint.picker()
-	if t.input = t.picker; t.streams {
-		t.input = t.picker.For("text/event-stream")
-	}
+	t.caller, t.picker = caller, t.endpoint.picker()
 	return t
 }
 
+// chooseInput tells JSON from a stream by the body's first letter, because some
+// servers send the wrong Content-Type. It returns false while there is only white space.
+func (t *tap) chooseInput(data []byte) bool {
+	text := bytes.TrimLeft(data, " \t\r\n")
+	if len(text) == 0 {
+		return false
+	}
+	switch text[0] {
+	case '{':
+		t.report.Streams = false
+	case 'd', 'e', 'i', 'r', ':': // data, event, id, retry or a comment
+		t.report.Streams = true
+	}
+	if t.input = t.picker; t.report.Streams {
+		t.input = t.picker.For("text/event-stream")
+	}
+	return true
+}
+
 func (t *tap) Write(data []byte) (int, error) {
-	if !t.streams {
+	if t.input == nil && !t.chooseInput(data) {
+		return t.caller.Write(data)
+	}
+	if !t.report.Streams {
 		t.parse(data)
 		return t.caller.Write(data)
 	}
+	fresh := min(len(data), len(t.tail))
+	copy(t.tail[:], t.tail[fresh:])
+	copy(t.tail[len(t.tail)-fresh:], data[len(data)-fresh:])
+
 	passed, at := 0, 0 // data[passed:at] is still to be written, in one piece
 	for at < len(data) {
 		length, ended := t.eventEnd(data[at:])
@@ -66,7 +91,7 @@ func (t *tap) Write(data []byte) (int, error) {
 				t.pass(data[passed:at])
 				t.held, passed = append(t.held, event...), at+length
 			default:
-				t.pass(t.held) // this is the first event of data, if any of it is held
+				t.pass(t.held) // only the first event in data can have a held start, so the order is kept
 				t.held, t.released = t.held[:0], !ended
 			}
 		}
@@ -119,6 +144,10 @@ func (t *tap) Close() error {
 	}
 	if !t.begun || !t.observe() {
 		t.pass(t.held)
+	}
+	// A running count is the final one if the stream has come to its proper end.
+	if r := t.report; r.Usage.Output > 0 && bytes.HasSuffix(bytes.TrimSpace(t.tail[:]), []byte("[DONE]")) {
+		r.Final = true
 	}
 	t.endpoint.pickers.Put(t.picker)
 	t.picker, t.input, t.held = nil, nil, nil

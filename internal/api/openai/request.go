@@ -17,12 +17,15 @@ const (
 
 func readChat(c *llm.Call, o llm.Object) {
 	readCommon(c, o, "response_format")
-	if prediction := o.Get("prediction"); prediction.Null() {
+	// OpenAI's reasoning models reject max_tokens. But a prediction takes no other
+	// name for the cap, and many compatible servers ignore the newer one.
+	if isOpenAIs(c.Model()) && !o.Has("prediction") {
 		c.Cap(o, 1, "max_completion_tokens", "max_tokens")
 	} else {
-		// A request with a prediction takes only the cap's older name. Predicted tokens that go unused are billed as output.
 		c.Cap(o, 1, "max_tokens", "max_completion_tokens")
-		c.Output += int64(len(prediction))
+	}
+	if o.Has("prediction") { // predicted tokens that go unused are billed as output
+		c.Output += int64(len(o.Get("prediction")))
 	}
 	if n, given := o.Count("n", 1); given {
 		c.Choices = n
@@ -102,9 +105,22 @@ func readLifetime(c *llm.Call, cache llm.Object) {
 	}
 }
 
+// baseName returns a model's name without the prefix of a provider or a fine-tuning.
+func baseName(model string) string {
+	return strings.TrimPrefix(model[strings.LastIndexByte(model, '/')+1:], "ft:")
+}
+
+// isOpenAIs reports whether a model is named like those that only OpenAI and its resellers serve.
+func isOpenAIs(model string) bool {
+	name := baseName(model)
+	is := func(family string) bool { return strings.HasPrefix(name, family) }
+	return is("gpt-") && !is("gpt-oss") || is("chat") && strings.HasSuffix(name, "-latest") ||
+		len(name) > 1 && name[0] == 'o' && '1' <= name[1] && name[1] <= '9'
+}
+
 // boundImages sets the most tokens of one image, by OpenAI's guide to images and vision.
 func boundImages(c *llm.Call) {
-	model := strings.TrimPrefix(strings.TrimPrefix(c.Model(), "openai/"), "ft:")
+	model := baseName(c.Model())
 	is := func(family string) bool { return strings.HasPrefix(model, family) }
 	const tiles = 8
 	switch {

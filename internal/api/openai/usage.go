@@ -71,18 +71,15 @@ func observeObject(r *llm.Report, p *pick.Picker, first int) (hasUsage, hasOutpu
 	return true, hasOutput
 }
 
-const (
-	objectType = pathsPerObject + iota
-	finishReason
-)
+const finishReason = pathsPerObject
 
-var chatPaths = pick.NewPaths(append(objectPaths("", "prompt", "completion", "choices"), "object", "choices.0.finish_reason")...)
+var chatPaths = pick.NewPaths(append(objectPaths("", "prompt", "completion", "choices"), "choices.0.finish_reason")...)
 
 func observeChat(r *llm.Report, p *pick.Picker) (onlyUsage bool) {
 	hasUsage, hasOutput := observeObject(r, p, 0)
 	if hasUsage {
 		// Some servers put a running count in every chunk.
-		running := hasOutput && string(p.Value(objectType)) == `"chat.completion.chunk"` && p.Value(finishReason).Null()
+		running := r.Streams && hasOutput && p.Value(finishReason).Null()
 		r.Final = !running
 	}
 	return hasUsage && !hasOutput && p.Value(failure).Null()
