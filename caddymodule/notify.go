@@ -11,6 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/notify"
 )
@@ -30,6 +31,7 @@ type watchers struct {
 	events      *caddyevents.App
 	webhooks    []*notify.Webhook
 	reconcilers map[string]budget.Reconciler // by budget
+	starters    []api.Starter
 }
 
 // newWatchers checks the URLs of the notify lines. It starts nothing.
@@ -65,6 +67,9 @@ func (w *watchers) start(budgets []*budget.Budget, store budget.Store, release f
 	var running sync.WaitGroup
 	for name, r := range w.reconcilers {
 		running.Go(func() { w.reconcile(name, r, store) })
+	}
+	for _, s := range w.starters {
+		go s.Start(w.ctx)
 	}
 	context.AfterFunc(w.ctx, func() {
 		// At exit, the notifier needs the store until the last request has ended.

@@ -5,6 +5,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
@@ -13,14 +14,15 @@ type reconciling interface {
 	Reconciler(b *budget.Budget, report func(budget.Event)) budget.Reconciler
 }
 
-// add has a budget reconciled, if its API can do that. It is called once for each budget.
-func (w *watchers) add(b *budget.Budget, api any) {
-	source, ok := api.(reconciling)
-	if !ok {
-		return
+// add notes what a budget's API does in the background. It is called once for each budget.
+func (w *watchers) add(b *budget.Budget, upstream api.API) {
+	if starter, ok := upstream.(api.Starter); ok {
+		w.starters = append(w.starters, starter)
 	}
-	r := source.Reconciler(b, notifier.Report)
-	w.reconcilers[b.Name], b.Reconcile, b.Reconciled = r, r.Reconcile, r.Latest
+	if source, ok := upstream.(reconciling); ok {
+		r := source.Reconciler(b, notifier.Report)
+		w.reconcilers[b.Name], b.Reconcile, b.Reconciled = r, r.Reconcile, r.Latest
+	}
 }
 
 // reconcile runs until the config ends.

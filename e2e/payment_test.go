@@ -75,8 +75,16 @@ func TestAPoolThatNeverAsksItsPriceGivesAwayNoMoreThanOnePurchase(t *testing.T) 
 	for range 4 {
 		d.buy().Want(t, 429, "detail.limit", "caller")
 	}
+	d.Reload(d.config)
+	d.buy().Want(t, 429, "detail.limit", "caller")
+	d.Restart()
+	d.buy().Want(t, 429, "detail.limit", "caller")
 	wantDelivered(t, d.pool, 1)
 	d.wantSpent("stamps", d.pool.Bee.Spends())
+
+	d.pool.Set(harness.PoolSetup{Network: "base"})
+	d.Admin("POST", "/budget/resume", `{"budget":"stamps"}`).Want(t, 200)
+	d.buy().Want(t, 402)
 }
 
 func TestAMistakeInPaidStopsTheLoad(t *testing.T) {

@@ -182,9 +182,14 @@ func TestWithoutAPriceSpendingIsClosed(t *testing.T) {
 
 func TestASlowBeeStillGivesAPrice(t *testing.T) {
 	t.Parallel()
-	c, pool := serveStamps(t, "limit daily 2 BZZ per day")
-	pool.Bee.OnLookup(func(http.ResponseWriter, *http.Request) { time.Sleep(3 * time.Second) })
-	harness.Eventually(t, "a purchase passes", func() bool { return c.Post(harness.BuyPath, "{}").Status == 201 })
+	pool, answered := harness.NewPool(t), make(chan struct{}, 10)
+	pool.Bee.OnLookup(func(http.ResponseWriter, *http.Request) {
+		time.Sleep(3 * time.Second)
+		answered <- struct{}{}
+	})
+	c := harness.Start(t, guardedSite("stamps", "api swarm_stamps "+pool.Bee.Addr+"\nlimit daily 2 BZZ per day", pool.Addr))
+	harness.Eventually(t, "Bee has told its price, with no purchase", func() bool { return len(answered) > 0 })
+	c.Post(harness.BuyPath, "{}").Want(t, 201)
 	for pool.Bee.Lookups() < 2 { // until the price is asked for again
 		c.Post(harness.BuyPath, `{"amount":1}`).Want(t, 400)
 		time.Sleep(100 * time.Millisecond)
@@ -284,4 +289,13 @@ func TestOversizeNeedsALineOfItsOwn(t *testing.T) {
 	c, _ := serveStamps(t, "allowance https://app.example 5\nallowance https://app.example 1 oversize\nallowance unlisted unlimited")
 	c.Post(harness.BuyPath, `{"depth":23}`).Want(t, 429, "detail.size", "oversize", "detail.allowance", "0")
 	wantRoom(t, 1, func() harness.Response { return c.Post(harness.BuyPath, `{"depth":23}`, fromApp) })
+}
+
+func TestAnAmountThatIsSetOnAnUnlimitedLimitHolds(t *testing.T) {
+	t.Parallel()
+	c, pool := serveStamps(t, "limit caller unlimited BZZ per day {\nby ip\n}")
+	c.Admin("POST", "/budget/set", `{"budget":"stamps","limit":"caller","key":"127.0.0.1","amount":0.013}`).Want(t, 200)
+	wantRoom(t, 2, func() harness.Response { return c.Post(harness.BuyPath, "{}") }).Want(t, 429, "detail.limit", "caller")
+	c.Send("PATCH", harness.ExtendPath(harness.BatchID), "{}").Want(t, 400, "code", "COST_EXCEEDS_LIMIT")
+	wantDelivered(t, pool, 2)
 }

@@ -14,6 +14,12 @@ type Linker interface {
 	Link(own Door, all []Door) error
 }
 
+// Starter is an API that has work to do in the background.
+type Starter interface {
+	// Start is called on a goroutine of its own when the config starts, and ctx ends with the config.
+	Start(ctx context.Context)
+}
+
 // Door is a budget as an API sees it.
 type Door interface {
 	Budget() *budget.Budget
@@ -32,6 +38,11 @@ type Door interface {
 	// that Check asks, under a request id. Unless it is refused, the charge must be
 	// ended by calling settle, which calls the order's Conclude.
 	Charge(ctx context.Context, o Order, id string) (settle func(Response), why *refusal.Refusal)
+	// Flag reports whether the budget has a flag set in the ledger, or that cannot be read.
+	Flag(ctx context.Context, name string) bool
+	// SetFlag sets or clears a flag, whose name is one word. It holds across restarts
+	// and a fleet, until the operator resumes the budget.
+	SetFlag(ctx context.Context, name string, set bool) error
 	// Report tells the operator. It does not block.
 	Report(budget.Event)
 }

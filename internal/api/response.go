@@ -87,8 +87,8 @@ type Editor interface {
 // Screener is an Editor that may refuse a request before it is sent.
 type Screener interface {
 	// Screen is not called in shadow. An error is a *refusal.Refusal. Done, if set,
-	// is called once with the upstream's status, or 0 if it gave none.
-	Screen(r Request) (done func(status int), err error)
+	// is called when the upstream has answered or failed, even if the caller has left.
+	Screen(r Request) (done func(), err error)
 }
 
 // Standing is what an Editor can say about the budget.
@@ -98,6 +98,4 @@ type Standing interface {
 	// Troubles returns a sentence for each pause and each refusing shared limit, in
 	// the budget and in those that it watches.
 	Troubles() []string
-	// ListsAllowances reports whether the config has allowance lines.
-	ListsAllowances() bool
 }

@@ -156,6 +156,9 @@ func (l *Limit) Table() TableID {
 // serve false claims of payment.
 const DistrustMemo = "distrust"
 
+// FlagsMemo names the memo with the flags that a budget's API has set, separated by spaces.
+const FlagsMemo = "flags"
+
 // Budget is a named set of limits, to which a request is charged all or nothing.
 type Budget struct {
 	Name string

@@ -2,6 +2,8 @@ package gateway
 
 import (
 	"context"
+	"slices"
+	"strings"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
@@ -23,13 +25,40 @@ func (d *door) Fleet() bool               { return d.gateway.Fleet }
 func (d *door) Listens() []string         { return d.listens }
 func (d *door) Report(event budget.Event) { d.gateway.Observer.Report(event) }
 
+func (d *door) Flag(ctx context.Context, name string) bool {
+	var memo string
+	err := withStore(ctx, d.gateway.Ledger, func(store budget.Store, _ *budget.Hasher) (err error) {
+		memo, err = store.Memo(ctx, d.gateway.Budget.Name, budget.FlagsMemo)
+		return err
+	})
+	return err != nil || slices.Contains(strings.Fields(memo), name)
+}
+
+func (d *door) SetFlag(ctx context.Context, name string, set bool) error {
+	return withStore(ctx, d.gateway.Ledger, func(store budget.Store, _ *budget.Hasher) error {
+		for {
+			memo, err := store.Memo(ctx, d.gateway.Budget.Name, budget.FlagsMemo)
+			if err != nil {
+				return err
+			}
+			flags := slices.DeleteFunc(strings.Fields(memo), func(flag string) bool { return flag == name })
+			if set {
+				flags = append(flags, name)
+			}
+			if swapped, err := store.SwapMemo(ctx, d.gateway.Budget.Name, budget.FlagsMemo, memo, strings.Join(flags, " "), 0); swapped || err != nil {
+				return err
+			}
+		}
+	})
+}
+
 // quote returns a ticket for an order that comes with no request. Its store is
 // to be released.
 func (d *door) quote(ctx context.Context, order api.Order) (*ticket, error) {
 	t := &ticket{gateway: d.gateway, reading: new(d.gateway.policy.ReadOrder(order))}
 	err := t.acquireStore(ctx)
 	if t.request.Budget = d.gateway.policy.Name; err == nil {
-		t.request.Charges, err = t.reading.Quote(ctx, t.hasher, t.charges[:0])
+		t.request.Charges, err = t.reading.Quote(ctx, t.store, t.hasher, t.charges[:0])
 		t.request.Size = t.reading.Size
 	}
 	return t, err

@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -33,7 +34,11 @@ func (g *Gateway) serveEdited(w http.ResponseWriter, v *Visit, next Next) error 
 			return nil
 		}
 		if done != nil {
-			defer func() { done(held.status) }()
+			defer done()
+			// The upstream goes on working after a hang-up, so its answer is still awaited.
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), g.policy.Timeout)
+			defer cancel()
+			r = r.WithContext(ctx)
 		}
 	}
 	if err := next.ServeHTTP(held, r); err != nil || held.status != http.StatusOK {
@@ -120,8 +125,6 @@ func (b *boundedBuffer) plain(header http.Header) ([]byte, error) {
 
 // standing implements api.Standing.
 type standing struct{ *Visit }
-
-func (s standing) ListsAllowances() bool { return s.gateway.policy.ListsAllowances }
 
 func (s standing) Left() []byte {
 	status, _ := s.status() // Troubles tells of a ledger that is down

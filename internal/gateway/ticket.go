@@ -100,7 +100,7 @@ func (t *ticket) reserve(b *requestBody) (err error) {
 			return err
 		}
 	}
-	if t.request.Charges, err = r.Quote(ctx, t.hasher, t.charges[:0]); err != nil {
+	if t.request.Charges, err = r.Quote(ctx, t.store, t.hasher, t.charges[:0]); err != nil {
 		return err
 	}
 	t.request.Size = r.Size

@@ -196,19 +196,19 @@ func (c *Console) SetPaused(ctx context.Context, store budget.Store, name string
 	names, err := each(budgets, func(b *budget.Budget) (string, error) {
 		err := store.SetPaused(ctx, b.Name, paused)
 		if err == nil && !paused {
-			err = restoreTrust(ctx, store, b.Name)
+			err = errors.Join(clearMemo(ctx, store, b.Name, budget.DistrustMemo), clearMemo(ctx, store, b.Name, budget.FlagsMemo))
 		}
 		return b.Name, err
 	})
 	return &Pause{Budgets: names, Paused: paused}, err
 }
 
-// restoreTrust lets a budget believe claims of payment again.
-func restoreTrust(ctx context.Context, store budget.Store, name string) error {
-	memo, err := store.Memo(ctx, name, budget.DistrustMemo)
+// clearMemo lets a budget forget something that it holds against its upstream.
+func clearMemo(ctx context.Context, store budget.Store, name, memoName string) error {
+	memo, err := store.Memo(ctx, name, memoName)
 	if err == nil && memo != "" {
-		// If the memo has just changed, another false claim was served, and that one stands.
-		_, err = store.SwapMemo(ctx, name, budget.DistrustMemo, memo, "", 0)
+		// If the memo has just changed, the upstream has done it again, and that stands.
+		_, err = store.SwapMemo(ctx, name, memoName, memo, "", 0)
 	}
 	return err
 }

@@ -15,7 +15,7 @@ import (
 
 // Quote appends to charges the request's charge to each limit that applies to it.
 // An error is a refusal, or else a clause that tells the caller why the answer is 400.
-func (r *Reading) Quote(ctx context.Context, hasher *budget.Hasher, charges []budget.Charge) ([]budget.Charge, error) {
+func (r *Reading) Quote(ctx context.Context, store budget.Store, hasher *budget.Hasher, charges []budget.Charge) ([]budget.Charge, error) {
 	p := r.policy
 	if err := r.Finish(); err != nil {
 		return nil, err
@@ -30,7 +30,7 @@ func (r *Reading) Quote(ctx context.Context, hasher *budget.Hasher, charges []bu
 			continue
 		}
 		charge, applies, err := r.chargeTo(rule, hasher)
-		if err == nil && applies && p.Profile.LooksUp && charge.Amount != budget.Unlimited {
+		if err == nil && applies && p.Profile.LooksUp && p.mayBeFinite(ctx, store, charge) {
 			err = r.learn(ctx, rule.needs())
 		}
 		switch {
@@ -53,6 +53,16 @@ func (r *Reading) Quote(ctx context.Context, hasher *budget.Hasher, charges []bu
 		rule := p.Rule(charge.Limit)
 		return charge.Cost == 0 && rule.settle == nil && !rule.Metered && (charge.Amount != 0 || rule.fromOrder)
 	}), nil
+}
+
+// mayBeFinite reports whether a charge's counter has a finite amount: in the
+// config, or because the operator has set one in the ledger.
+func (p *Policy) mayBeFinite(ctx context.Context, store budget.Store, charge budget.Charge) bool {
+	if charge.Amount != budget.Unlimited {
+		return true
+	}
+	asked := budget.Request{Budget: p.Name, Charges: []budget.Charge{charge}}
+	return store.Peek(ctx, &asked, budget.Current) != nil || asked.Charges[0].Amount != budget.Unlimited
 }
 
 // QuoteHead appends the charges that are certain before the body has been read.

@@ -62,7 +62,7 @@ func (w *walletAPI) Link(own api.Door, all []api.Door) error {
 
 // Link implements api.Linker.
 func (s *stampsAPI) Link(own api.Door, all []api.Door) error {
-	s.limits = own.Budget().Limits
+	s.own = own
 	wallets := s.link.walletDoors(all)
 	if len(wallets) == 1 {
 		s.wallet, own.Budget().PaidBy = wallets[0], wallets[0].Budget().Name

@@ -9,6 +9,7 @@ package swarm
 import (
 	"errors"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
@@ -55,6 +56,11 @@ func (*base) CheckAlternative(a *refusal.Alternative) error {
 		return errors.New("the alternative cannot be the pool itself, whose stamps are not for sale")
 	}
 	return nil
+}
+
+// limitsMoreThanCeiling reports whether a budget has a finite limit beside its ceiling.
+func limitsMoreThanCeiling(b *budget.Budget) bool {
+	return slices.ContainsFunc(b.Limits, func(l *budget.Limit) bool { return l.Name != budget.Ceiling && l.EverFinite() })
 }
 
 // buyingProfile is the profile of an API whose requests have a price in BZZ.

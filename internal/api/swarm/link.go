@@ -15,11 +15,10 @@ import (
 // link is what the doors of one Bee node share. It outlives configs, so that a
 // purchase which entered before a reload is still followed after it.
 //
-// The pool passes nothing on by which a purchase could be known again. So the link
-// compares what callers have ordered with what arrives at the wallet door. Orders
-// that are alike cannot be told apart, but they cost the same, so it is enough that
-// each attempt at the wallet door explains one order, and that none is left over
-// when a charge is given back.
+// The pool sends Bee no id of the caller's request. So the link compares what callers
+// have ordered with the attempts that arrive at the wallet door. Like orders cannot be
+// told apart, but they cost the same. It is enough that each attempt explains at most
+// one order, and that no charge is given back while an attempt that spent is unexplained.
 type link struct {
 	node *node
 
@@ -31,12 +30,15 @@ type link struct {
 // expected is an order that was admitted at the front door.
 type expected struct {
 	order
-	id string
+	id     string
+	opened time.Time
 	// decided is closed once the wallet door has admitted or refused the order, or it has ended.
 	decided chan struct{}
 
 	// The rest is guarded by the link.
-	isDecided, arrived, ended bool
+	sent, isDecided, ended bool
+	// latest is the last attempt that was taken to be this order's, or nil.
+	latest *attempt
 	// attempts holds those for the same depth or batch that arrived while it was open.
 	attempts []*attempt
 }
@@ -70,29 +72,55 @@ func (e *expected) decide() {
 	}
 }
 
-// expect opens an order. If inTurn, it first waits a moment for the orders before
-// it to reach the wallet door, so that each gives its own id to the entry there.
-func (l *link) expect(ctx context.Context, o order, id string, inTurn bool) *expected {
-	ctx, cancel := context.WithTimeout(ctx, budget.Patience)
-	defer cancel()
+// turn says which open orders must reach the wallet door before a new one is sent to the pool.
+type turn uint8
+
+const (
+	atOnce turn = iota
+	// afterLike waits for those that it could be taken for, so that each gives its own id to the entry there.
+	afterLike
+	// afterAll is for a payer, who must know what room the others leave before paying.
+	afterAll
+)
+
+// payerPatience is long enough for the pool to settle a payment on the chain.
+const payerPatience = 10 * time.Second
+
+// expect opens an order, and returns when it may be sent. Orders that come later
+// never hold it up, nor does one that has been open for longer than a moment.
+func (l *link) expect(ctx context.Context, o order, id string, turn turn) *expected {
+	patience := budget.Patience
+	if turn == afterAll {
+		patience = payerPatience
+	}
+	e := &expected{order: o, id: id, opened: time.Now(), decided: make(chan struct{})}
+	l.mu.Lock()
+	earlier := slices.Clone(l.open)
+	l.open = append(l.open, e)
+	l.mu.Unlock()
+	for _, before := range earlier {
+		if turn == afterAll || turn == afterLike && before.isLike(&o) {
+			select {
+			case <-before.decided:
+			case <-time.After(patience - time.Since(before.opened)):
+			case <-ctx.Done():
+			}
+		}
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for inTurn && ctx.Err() == nil {
-		i := slices.IndexFunc(l.open, func(e *expected) bool { return !e.isDecided })
-		if i < 0 {
-			break
-		}
-		before := l.open[i].decided
-		l.mu.Unlock()
-		select {
-		case <-before:
-		case <-ctx.Done():
-		}
-		l.mu.Lock()
-	}
-	e := &expected{order: o, id: id, decided: make(chan struct{})}
-	l.open = append(l.open, e)
+	e.sent = true
 	return e
+}
+
+// isLike reports whether the pool may send Bee the same request for o as for e.
+func (e *expected) isLike(o *order) bool {
+	if e.op != o.op || e.batch != o.batch || e.op == opBuy && e.depth != o.depth {
+		return false
+	}
+	least, most := e.amounts(e.rate)
+	otherLeast, otherMost := o.amounts(o.rate)
+	return least == nil || otherLeast == nil || least.Cmp(otherMost) <= 0 && otherLeast.Cmp(most) <= 0
 }
 
 // sameTarget reports whether Bee's order buys the depth, or tops up the batch, that e is for.
@@ -116,16 +144,22 @@ func (l *link) announce(ctx context.Context, bee order) *attempt {
 	a := &attempt{fate: fate{outcome: budget.Pending, amount: bee.amount}}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	var first, retried *expected
 	for _, e := range l.open {
-		if !e.sameTarget(&bee) {
+		if !e.sent || !e.sameTarget(&bee) {
 			continue
 		}
 		if e.attempts = append(e.attempts, a); !fits(e) {
 			continue
 		}
-		if a.fits = append(a.fits, e); a.orderedBy == nil && !e.arrived {
-			a.orderedBy, e.arrived = e, true
+		if a.fits = append(a.fits, e); e.latest == nil {
+			first = cmp.Or(first, e)
+		} else if e.latest.outcome == budget.Refunded { // the pool tries again when Bee is busy
+			retried = cmp.Or(retried, e)
 		}
+	}
+	if a.orderedBy = cmp.Or(first, retried); a.orderedBy != nil {
+		a.orderedBy.latest = a
 	}
 	return a
 }
@@ -135,7 +169,7 @@ func (l *link) unexplained(bee *order, fits func(*expected) bool) (might bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, e := range l.open {
-		if !e.arrived && e.sameTarget(bee) {
+		if e.sent && e.latest == nil && e.sameTarget(bee) {
 			if fits(e) {
 				return false
 			}
@@ -172,7 +206,7 @@ func (l *link) resolve(e *expected, status int, outcome budget.Outcome, batch st
 	default:
 		a = e.failed(status != 0)
 	}
-	e.attempts = nil
+	e.attempts, e.latest = nil, nil
 	if a == nil {
 		return fate{}, false
 	}
@@ -180,7 +214,7 @@ func (l *link) resolve(e *expected, status int, outcome budget.Outcome, batch st
 	return a.fate, true
 }
 
-// bought returns the attempt that best explains a success.
+// bought returns the attempt that best explains a success: by the batch that it bought, or else by its amount.
 func (e *expected) bought(batch string) (best *attempt) {
 	bestProof := 0
 	for _, a := range e.attempts {
@@ -212,8 +246,8 @@ func (e *expected) failed(answered bool) *attempt {
 	)
 }
 
-// leftOver returns an attempt that fits e and was let through, and that no other
-// open order can answer for. Successes are handed out first, as they are least likely e's.
+// leftOver returns an attempt that fits e and was let through, if one remains once each
+// other open order has been given one. The others get the successes first, because e failed.
 func (e *expected) leftOver() *attempt {
 	answering := map[*expected]bool{}
 	for _, outcome := range [...]budget.Outcome{budget.Kept, budget.Pending, budget.Uncertain} {
@@ -221,7 +255,7 @@ func (e *expected) leftOver() *attempt {
 			if a.outcome != outcome {
 				return false
 			}
-			// The newest order is used up first, as it can answer for the fewest.
+			// The newest order is given one first, because the fewest attempts fit it.
 			for _, other := range slices.Backward(a.fits) {
 				if !other.ended && !answering[other] {
 					answering[other] = true

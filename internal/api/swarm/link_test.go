@@ -5,6 +5,8 @@ import (
 	"math/big"
 	"net/http"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -40,7 +42,7 @@ func TestTheLinkChargesAsManyPurchasesAsWereLetThrough(t *testing.T) {
 			if f.outcome != budget.Refunded {
 				spent, unknown = spent+1, unknown || f.outcome == budget.Uncertain
 			}
-			flows = append(flows, []func(){func() { e = l.expect(t.Context(), ordered, "", false) }, arrive(25), end, func() {
+			flows = append(flows, []func(){func() { e = l.expect(t.Context(), ordered, "", atOnce) }, arrive(25), end, func() {
 				seen, found := l.resolve(e, status, shown, f.batch)
 				if shown == budget.Kept && seen.batch != f.batch {
 					rt.Errorf("the purchase of batch %s is explained by %+v", f.batch, seen)
@@ -62,6 +64,52 @@ func TestTheLinkChargesAsManyPurchasesAsWereLetThrough(t *testing.T) {
 			rt.Fatalf("%d purchases are charged and %d are open, but %d were let through", charged, len(l.open), spent)
 		}
 	})
+}
+
+func TestAnOrderWaitsOnlyForRecentOnesThatItCouldBeTakenFor(t *testing.T) {
+	hours := func(depth int, n int64) order {
+		return order{op: opBuy, depth: depth, hours: big.NewInt(n), rate: someRate}
+	}
+	for _, c := range []struct {
+		name      string
+		next      order
+		turn      turn
+		age, want time.Duration
+	}{
+		{"the same", hours(17, 25), afterLike, 0, budget.Patience},
+		{"the same, later", hours(17, 25), afterLike, time.Second, budget.Patience - time.Second},
+		{"the same, by amount", order{op: opBuy, depth: 17, amount: someRate.worth(big.NewInt(25))}, afterLike, 0, budget.Patience},
+		{"after one that is stuck", hours(17, 25), afterLike, time.Minute, 0},
+		{"another depth", hours(20, 25), afterLike, 0, 0},
+		{"another life", hours(17, 48), afterLike, 0, 0},
+		{"an extension", order{op: opExtend, batch: someBatch, hours: big.NewInt(25), rate: someRate}, afterLike, 0, 0},
+		{"a payer", hours(20, 48), afterAll, 0, payerPatience},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			l := new(link)
+			l.expect(t.Context(), hours(17, 25), "", atOnce)
+			time.Sleep(c.age)
+			began := time.Now()
+			time.AfterFunc(time.Millisecond, func() { l.expect(t.Context(), c.next, "", atOnce) }) // this one comes later
+			if l.expect(t.Context(), c.next, "", c.turn); time.Since(began) != c.want {
+				t.Errorf("%s waits for %s, want %s", c.name, time.Since(began), c.want)
+			}
+		})
+	}
+}
+
+func TestThePoolsSecondTryIsStillTheCallersPurchase(t *testing.T) {
+	l, amount := new(link), big.NewInt(9e8)
+	e := l.expect(t.Context(), order{op: opBuy, depth: 17, amount: amount}, "", atOnce)
+	for _, outcome := range []budget.Outcome{budget.Refunded, budget.Kept} {
+		a := l.announce(t.Context(), order{op: opBeeBuy, depth: 17, amount: amount})
+		if l.record(a, fate{outcome: outcome}); a.orderedBy != e {
+			t.Errorf("the attempt that was %s is taken for the pool's own", outcome)
+		}
+	}
+	if a := l.announce(t.Context(), order{op: opBeeBuy, depth: 17, amount: amount}); a.orderedBy != nil {
+		t.Error("one order explains two purchases")
+	}
 }
 
 func TestAnAddressReachesOnlyTheListenersThatItCanConnectTo(t *testing.T) {

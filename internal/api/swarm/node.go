@@ -52,7 +52,7 @@ type rate struct {
 	price *big.Int
 	// minBlocks is the life that a new batch must exceed.
 	minBlocks int64
-	// heard is when Bee told it, and slow says that this took longer than a request waits.
+	// heard is when Bee told it, and slow says that this took so long that a request may not get it in time.
 	heard time.Time
 	slow  bool
 }
@@ -91,26 +91,52 @@ func (n *node) rate(ctx context.Context, deadline time.Time) (*rate, error) {
 	return r, err
 }
 
+// measure asks for the price until Bee gives one, so that a slow node is known to be
+// slow before the first purchase. A quick node's price is not kept: if such a node
+// stops answering, it is down.
+func (n *node) measure(ctx context.Context) {
+	for wait := time.Second; n.last.Load() == nil; wait = min(2*wait, recentPrice) {
+		if r, err := n.askRate(ctx, time.Time{}); err == nil {
+			if !r.slow {
+				n.last.CompareAndSwap(r, nil)
+			}
+			return
+		}
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// askRate returns the rate from a look-up that began no earlier than since.
 func (n *node) askRate(ctx context.Context, since time.Time) (*rate, error) {
-	return lookUp(ctx, n, "chainstate", since, func(ctx context.Context) (r *rate, err error) {
-		defer func() { n.last.Store(r) }()
-		var state struct {
-			CurrentPrice          json.Number
-			MinimumValidityBlocks uint32
-		}
-		began := time.Now()
-		if err := n.get(ctx, "chainstate", &state); err != nil {
-			return nil, err
-		}
-		price, ok := decimal(state.CurrentPrice.String())
-		if !ok || price.Sign() <= 0 {
-			return nil, errors.New("the Bee node has no price; it may be syncing")
-		}
-		return &rate{
-			price: price, minBlocks: cmp.Or(int64(state.MinimumValidityBlocks), minHours*blocksPerHour),
-			heard: time.Now(), slow: time.Since(began) > budget.Patience/2,
-		}, nil
+	return lookUp(ctx, n, "chainstate", since, func(ctx context.Context) (*rate, error) {
+		r, err := n.fetchRate(ctx)
+		n.last.Store(r)
+		return r, err
 	})
+}
+
+func (n *node) fetchRate(ctx context.Context) (*rate, error) {
+	var state struct {
+		CurrentPrice          json.Number
+		MinimumValidityBlocks json.Number
+	}
+	began := time.Now()
+	if err := n.get(ctx, "chainstate", &state); err != nil {
+		return nil, err
+	}
+	price, ok := decimal(state.CurrentPrice.String())
+	if !ok || price.Sign() <= 0 {
+		return nil, errors.New("the Bee node has no price; it may be syncing")
+	}
+	minBlocks, _ := state.MinimumValidityBlocks.Int64() // older nodes do not say
+	return &rate{
+		price: price, minBlocks: cmp.Or(max(minBlocks, 0), minHours*blocksPerHour),
+		heard: time.Now(), slow: time.Since(began) > budget.Patience/2,
+	}, nil
 }
 
 type batchInfo struct {

@@ -1,6 +1,7 @@
 package swarm
 
 import (
+	"cmp"
 	"encoding/base64"
 	"encoding/json"
 	"fmt"
@@ -70,8 +71,8 @@ var (
 	receiptHeaders = [...]string{"X-Payment-Response", "Payment-Response"}
 )
 
-// claim says what a request's headers claim. A request that the pool is known to
-// serve for free claims nothing, or any caller could have all claims disbelieved.
+// claim says what a request's headers claim. A request that the pool will serve for
+// free claims nothing. Otherwise any caller could make the gateway distrust all payers.
 func (n networks) claim(header http.Header) api.Claim {
 	if n == nil || httpguts.HeaderValuesContainsToken(header["X-Payment-Mode"], "free") {
 		return api.NoClaim
@@ -82,7 +83,7 @@ func (n networks) claim(header http.Header) api.Claim {
 			continue
 		}
 		payment := decodePayment(values[0])
-		network := payment.Network + payment.Accepted.Network
+		network := cmp.Or(payment.Accepted.Network, payment.Network)
 		if network != "" && !n.has(network) || httpguts.HeaderValuesContainsToken(header["Connection"], name) {
 			return api.NoClaim
 		}
@@ -109,10 +110,13 @@ type payment struct {
 
 var standardAlphabet = strings.NewReplacer("-", "+", "_", "/", "=", "")
 
-// decodePayment reads JSON in base64. Anything else has no members.
+// decodePayment reads JSON, plain or in base64. Anything else has no members.
 func decodePayment(text string) (p payment) {
 	plain, err := base64.RawStdEncoding.DecodeString(standardAlphabet.Replace(text))
-	if err != nil || json.Unmarshal(plain, &p) != nil {
+	if err != nil {
+		plain = []byte(text)
+	}
+	if json.Unmarshal(plain, &p) != nil {
 		return payment{}
 	}
 	return p

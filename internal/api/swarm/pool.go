@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/http"
 	"strconv"
+	"sync/atomic"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
@@ -18,7 +19,9 @@ type poolAPI struct {
 	free [maxDepth + 1]acquire
 	// hidesIDs says that callers get only a share of the stock, so they must not see its ids.
 	hidesIDs bool
-	checks   checkTurn
+	// checking lets one check of the pool run at a time. Older pools ignore the
+	// signature, and checks that overlap would each buy all that the pool is short of.
+	checking atomic.Bool
 }
 
 func newPool(setup api.Setup) (_ api.API, err error) {

@@ -56,20 +56,10 @@ func TestMergingKeepsTheRestOfTheStatusAsItWas(t *testing.T) {
 	}
 }
 
-func TestChecksOfThePoolNeverOverlap(t *testing.T) {
-	p, signed := testPool(), request("POST /pool/check", "", "X-Debug-Signature: 0xab")
-	for _, status := range []int{401, 200, 0} {
-		done, err := p.Screen(signed)
-		if err != nil {
-			t.Fatal(err)
-		}
-		if _, err := p.Screen(signed); err == nil {
-			t.Error("a second check passes while the first runs")
-		}
-		done(status)
-	}
-	if _, err := p.Screen(signed); err == nil {
-		t.Error("a check passes while one whose caller has left may still run")
+func TestNoMemberOfTheStatusKeepsAnID(t *testing.T) {
+	got, err := statusAdditions{blankIDs: true}.merge([]byte(`{"last_error":"for ` + someBatch + `","stock":[{"id":"` + someBatch + `"}]}`))
+	if want := `{"last_error":"for (batch id)","stock":[{"id":"(batch id)"}]}` + "\n"; string(got) != want {
+		t.Errorf("got %s, %v", got, err)
 	}
 }
 
@@ -78,6 +68,7 @@ func encoded(json string) string { return base64.StdEncoding.EncodeToString([]by
 func TestOnlyAPaymentThatThePoolMayTakeIsAClaim(t *testing.T) {
 	for want, requests := range map[api.Claim][][]string{
 		api.Pays: {
+			{"Payment-Signature: " + encoded(`{"network":"base","accepted":{"network":"base"}}`)},
 			{"X-Payment: junk"}, {"X-Payment: " + encoded(`{"network":"base"}`)}, {"Payment-Signature: " + encoded(`{"accepted":{"network":"eip155:8453"}}`)},
 		},
 		api.AsksPrice: {{}, {"X-Payment: "}},

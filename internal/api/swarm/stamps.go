@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
-	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -20,13 +19,8 @@ type stampsAPI struct {
 	base
 	pricer
 	networks networks
-	// servesUnasked says, for each operation, that the pool last served a request
-	// with no payment where it was expected to answer with its price.
-	servesUnasked [operations]atomic.Bool
-	// wallet is the linked wallet door, or nil.
-	wallet api.Door
-	// limits holds the budget's own.
-	limits []*budget.Limit
+	// own is the budget's door, and wallet the linked wallet door or nil.
+	own, wallet api.Door
 }
 
 func newStamps(setup api.Setup) (_ api.API, err error) {
@@ -46,11 +40,15 @@ func (s *stampsAPI) Read(r api.Request) (api.Order, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &purchase{quote: quote{order: o, pricer: s.pricer}, stamps: s, claim: s.networks.claim(r.Header)}
-	if p.asksPrice = p.claim == api.AsksPrice; p.asksPrice && s.servesUnasked[o.op].Load() {
-		p.claim = api.NoClaim
+	claim := s.networks.claim(r.Header)
+	return &purchase{quote: quote{order: o, pricer: s.pricer}, stamps: s, claim: claim, asksPrice: claim == api.AsksPrice}, nil
+}
+
+// Start implements api.Starter.
+func (s *stampsAPI) Start(ctx context.Context) {
+	if s.wallet != nil || limitsMoreThanCeiling(s.own.Budget()) {
+		s.link.node.measure(ctx)
 	}
-	return p, nil
 }
 
 // purchase is a caller's order to buy or extend a batch.
@@ -71,6 +69,9 @@ type purchase struct {
 // Review implements api.Order.
 func (p *purchase) Review(ctx context.Context, terms api.Terms) (api.Plan, error) {
 	p.shadow = terms.Shadow
+	if p.asksPrice && p.stamps.own.Flag(ctx, p.servedFreeFlag()) {
+		p.claim = api.NoClaim
+	}
 	linked := p.stamps.wallet != nil && !terms.Shadow && !p.neverFits()
 	if linked { // the wallet door's limits need this, even if none here does
 		if err := p.Learn(ctx, api.NeedViable); err != nil {
@@ -84,11 +85,15 @@ func (p *purchase) Review(ctx context.Context, terms api.Terms) (api.Plan, error
 	return plan, err
 }
 
-// neverFits reports whether the front door's own limits refuse the order at any time.
-// Then the wallet is not asked, as it would count as refusing for no reason.
+// servedFreeFlag names the flag which says that the pool serves this operation for
+// free, where it was expected to answer with its price.
+func (p *purchase) servedFreeFlag() string { return "free-" + operationNames[p.op] }
+
+// neverFits reports whether the order costs more than a limit at the front door ever allows.
+// Then the wallet is not asked, or it would count as refusing an order that it was never to get.
 func (p *purchase) neverFits() bool {
 	cost := p.cost()
-	return p.claim == api.NoClaim && slices.ContainsFunc(p.stamps.limits, func(l *budget.Limit) bool {
+	return p.claim == api.NoClaim && slices.ContainsFunc(p.stamps.own.Budget().Limits, func(l *budget.Limit) bool {
 		return l.Unit == bzz[0] && !l.Shadow && !l.Terms.Match && len(l.For) == 0 && l.Amount > 0 && l.Amount < cost
 	})
 }
@@ -113,11 +118,21 @@ func (p *purchase) Admitted(ctx context.Context, id string) error {
 			return why
 		}
 	default:
-		if p.expected = p.link.expect(ctx, p.order, id, !p.shadow); p.claim == api.Pays && !p.shadow {
+		if p.expected = p.link.expect(ctx, p.order, id, p.turn()); p.turn() == afterAll {
 			return p.checkWallet(ctx) // the purchases before it may have taken the last room
 		}
 	}
 	return nil
+}
+
+func (p *purchase) turn() turn {
+	switch {
+	case p.shadow || p.claim == api.AsksPrice:
+		return atOnce
+	case p.claim == api.Pays:
+		return afterAll
+	}
+	return afterLike
 }
 
 // Follow implements api.Order.
@@ -135,10 +150,19 @@ func (p *purchase) Conclude(r api.Response, result api.Result) api.Result {
 	served := succeeded(r.Status) && result.Outcome == budget.Kept
 	unpaid := served && !p.stamps.networks.proves(r.Header)
 	result.Unpaid = unpaid && p.claim != api.NoClaim
-	if p.asksPrice && (unpaid || r.Status == http.StatusPaymentRequired) {
-		p.stamps.servesUnasked[p.op].Store(unpaid)
+	// The flag changes when the pool does the opposite of what was expected.
+	if p.claim == api.AsksPrice && unpaid || p.asksPrice && p.claim == api.NoClaim && r.Status == http.StatusPaymentRequired {
+		p.setServedFree(unpaid)
 	}
 	return result
+}
+
+func (p *purchase) setServedFree(free bool) {
+	own := p.stamps.own
+	if err := own.SetFlag(context.Background(), p.servedFreeFlag(), free); free || err != nil {
+		logs.Throttled(zap.WarnLevel, "the pool served a request that it was expected to answer with its price, so such requests need free room until resume",
+			zap.String("budget", own.Budget().Name), zap.String("operation", operationNames[p.op])).Log(err)
+	}
 }
 
 // concludePurchase returns the result that swarm_connect's answer alone shows.

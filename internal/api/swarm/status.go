@@ -13,7 +13,7 @@ type statusAdditions struct {
 	// budget is JSON for the member "budget", or empty for none.
 	budget []byte
 	errors []string
-	// blankIDs hides the ids of the stamps in stock.
+	// blankIDs hides the ids of the stamps in stock, in whichever member they are.
 	blankIDs bool
 }
 
@@ -34,6 +34,9 @@ func (add statusAdditions) merge(status []byte) ([]byte, error) {
 			w.token(jsontext.String(name))
 			w.blanked(value)
 		case name != "budget" || add.budget == nil:
+			if add.blankIDs {
+				value = withoutIDs(value)
+			}
 			w.token(jsontext.String(name))
 			w.value(value)
 		}

@@ -6,11 +6,9 @@ import (
 	"net/url"
 	"regexp"
 	"slices"
-	"sync"
-	"time"
+	"strings"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
-	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/refusal"
 )
 
@@ -20,9 +18,7 @@ import (
 // Link implements api.Linker.
 func (p *poolAPI) Link(own api.Door, _ []api.Door) error {
 	b := own.Budget()
-	p.hidesIDs = b.ListsAllowances || slices.ContainsFunc(b.Limits, func(l *budget.Limit) bool {
-		return l.Name != budget.Ceiling && l.EverFinite()
-	})
+	p.hidesIDs = !b.Shadow && (b.ListsAllowances || limitsMoreThanCeiling(b))
 	return nil
 }
 
@@ -37,12 +33,14 @@ var (
 )
 
 // Screen implements api.Screener.
-func (p *poolAPI) Screen(r api.Request) (done func(status int), err error) {
+func (p *poolAPI) Screen(r api.Request) (done func(), err error) {
 	switch op := p.find(r.Method, r.Path).op; {
-	case op == opPoolCheck && r.Header.Get("X-Debug-Signature") == "":
+	case op == opPoolCheck && !isSigned(r.Header):
 		return nil, errCheckUnsigned
+	case op == opPoolCheck && !p.checking.CompareAndSwap(false, true):
+		return nil, errCheckRunning
 	case op == opPoolCheck:
-		return p.checks.take()
+		return func() { p.checking.Store(false) }, nil
 	case op == opPoolStock && p.hidesIDs:
 		return nil, errStockHidden
 	case op == opListStamps && p.hidesIDs:
@@ -53,30 +51,14 @@ func (p *poolAPI) Screen(r api.Request) (done func(status int), err error) {
 	return nil, nil
 }
 
-// checkTurn lets one check of the pool run at a time. Older pools ignore the
-// signature, and checks that overlap would each buy all that the pool is short of.
-type checkTurn struct {
-	mu        sync.Mutex
-	busyUntil time.Time
-}
-
-// longestCheck is how long a check is taken to run if its answer never comes.
-const longestCheck = 5 * time.Minute
-
-func (c *checkTurn) take() (done func(status int), err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if time.Now().Before(c.busyUntil) {
-		return nil, errCheckRunning
-	}
-	c.busyUntil = time.Now().Add(longestCheck)
-	return func(status int) {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if status != 0 {
-			c.busyUntil = time.Time{}
+// isSigned reports whether a request has a header with a signature. The pool verifies it.
+func isSigned(header http.Header) bool {
+	for name, values := range header {
+		if strings.HasSuffix(name, "-Signature") && strings.Join(values, "") != "" {
+			return true
 		}
-	}, nil
+	}
+	return false
 }
 
 // Edit implements api.Editor.
