@@ -77,7 +77,7 @@ type Limit struct {
 	For map[string]Amount
 	// Origins holds the origins that this limit lists itself.
 	Origins origin.List
-	// MaxKeys is how many live counters there may be before new keys share OverflowKey.
+	// MaxKeys is how many live counters there may be before new keys share OverflowKey. 0 is any number.
 	MaxKeys int
 	// Priced says that requests differ in cost, so the limit does not count requests.
 	Priced bool

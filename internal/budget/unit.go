@@ -64,7 +64,7 @@ func (a Amount) In(unit string) string {
 	case strings.EqualFold(unit, UnitBytes) && a >= 1000*One:
 		return formatBytes(a.Whole())
 	case a == One:
-		unit = singular(unit)
+		unit = Singular(unit)
 	case unit == "USD" && a%One != 0 && a%(One/10) == 0:
 		number += "0"
 	}
@@ -86,8 +86,8 @@ func formatBytes(n int64) string {
 	return strings.TrimSuffix(strings.TrimRight(number, "0"), ".") + " " + m.suffix
 }
 
-// singular undoes a regular English plural, and leaves short words such as ms alone.
-func singular(unit string) string {
+// Singular undoes a regular English plural, and leaves short words such as ms alone.
+func Singular(unit string) string {
 	for _, ending := range [][2]string{{"ies", "y"}, {"ches", "ch"}, {"shes", "sh"}, {"sses", "ss"}, {"xes", "x"}, {"ss", "ss"}, {"us", "us"}, {"s", ""}} {
 		if stem, ok := strings.CutSuffix(unit, ending[0]); ok && len(unit) > 3 {
 			return stem + ending[1]

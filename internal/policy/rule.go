@@ -21,7 +21,7 @@ type ruleCompiler struct {
 func (c *compiler) compileLimit(l *Limit) error {
 	rule := &Rule{
 		Limit: &budget.Limit{
-			Budget: c.Name, Name: l.Name, Unit: l.Unit, MaxKeys: cmp.Or(l.MaxKeys, budget.DefaultMaxKeys),
+			Budget: c.Name, Name: l.Name, Unit: l.Unit,
 			Reveal: l.Reveal, Shadow: l.Shadow || c.Shadow,
 			Terms: budget.Terms{Cost: l.Cost, Settle: l.Settle, Match: len(l.Match) > 0, Refund: len(l.Refund) > 0},
 		},
@@ -40,7 +40,7 @@ func (c *compiler) compileLimit(l *Limit) error {
 		step{"refund", r.checkRefunds},
 		step{"message", func() error { return c.checkText(l.Message, inMessage) }},
 		step{"status", func() error { return checkStatus(l.Status) }},
-		step{"max_keys", r.checkMaxKeys},
+		step{"max_keys", r.compileMaxKeys},
 		step{"reveal", r.checkReveal},
 		step{"free_only", r.checkFreeOnly},
 	)
@@ -185,14 +185,18 @@ func (r ruleCompiler) checkRefunds() error {
 	return r.needUse()
 }
 
-func (r ruleCompiler) checkMaxKeys() error {
+func (r ruleCompiler) compileMaxKeys() error {
 	switch n := r.config.MaxKeys; {
 	case n < 0:
 		return errors.New("max_keys must be above 0")
 	case n > 0 && r.Shared():
 		return errors.New("max_keys has no effect without by")
+	case n > 0 && r.Window.Concurrent():
+		return errors.New("max_keys has no effect on a concurrent limit, whose counters end with their requests")
 	case n > 0 && !r.Window.HasCounters():
 		return r.needUse()
+	case !r.Window.Concurrent():
+		r.MaxKeys = cmp.Or(n, budget.DefaultMaxKeys)
 	}
 	return nil
 }

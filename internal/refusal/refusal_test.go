@@ -29,9 +29,18 @@ func TestASentenceSaysWhatRanOutWhenItReturnsAndWhatToDo(t *testing.T) {
 	}
 	held := charge(ceiling, one, one, one, budget.Exhausted, 40*budget.Second)
 	held.Standing.InFlight = true
+	trial := &budget.Limit{Name: "trial", Unit: "calls", Window: budget.EverWindow(), By: []budget.Dimension{budget.ByAccount}}
+	granted, lost := charge(trial, 2*one, 0, 9*one, budget.TooCostly, 0), charge(money, one, one, one, budget.Exhausted, 5*hour)
+	granted.Standing.Allowance, lost.Standing.Lost = 7*one, true
 	x402 := Alternative{Endpoint: "POST /stamps/", Payment: "x402", Note: "It takes a minute."}
 	stamps, purchases := Wording{Request: "stamp", Allowance: "stamp"}, Wording{Request: "purchase", Allowance: "stamp"}
 	for want, c := range map[string]Case{
+		`This request would take 9 calls, but the limit is 7 in all (limit "trial"). Waiting will not help; ask for less.`: {Charge: granted},
+		`You have used the 1 call allowed in all (limit "trial"). Ask the operator of this gateway if you need more.`: {
+			Charge: charge(trial, one, one, one, budget.Exhausted, 0),
+		},
+		`This gateway has lost its count of what was used (limit "caller"), so it admits nothing for now. ` +
+			"More is available at 00:00 UTC, in about 5 hours. Try again then.": {Charge: lost},
 		"This site has used today's 20 free small stamps. More are available at 00:00 UTC, in about 5 hours. " +
 			"To go on now, pay with x402 at POST /stamps/. It takes a minute.": {
 			Wording: stamps, Charge: charge(allowance, 20*one, 20*one, one, budget.Exhausted, 5*hour), Bucket: "https://app.example", Size: "small", Alternative: &x402,

@@ -126,8 +126,14 @@ func (c *Case) what() string {
 	case s.Verdict == budget.TooCostly && charge.Cost >= budget.TooMuch:
 		return fmt.Sprintf("This request would take more than %s, which no limit allows%s.", c.quantity(budget.MaxAmount), c.label())
 	case s.Verdict == budget.TooCostly:
+		most := charge.Amount
+		if !charge.Limit.Window.Resets() {
+			most = s.Allowance // its grants never end
+		}
 		return fmt.Sprintf("This request would take %s, but the %s is %s %s%s.",
-			c.quantity(charge.Cost), c.kind(), c.figure(charge.Amount), c.per(), c.label())
+			c.quantity(charge.Cost), c.kind(), c.figure(most), c.per(), c.label())
+	case s.Lost:
+		return "This gateway has lost its count of what was used" + c.label() + ", so it admits nothing for now."
 	case charge.Limit.Window.Concurrent():
 		return fmt.Sprintf("%s may have %s in flight at once%s, and there is no room for this one.%s", who, c.quantity(s.Allowance), c.label(), sharing)
 	case s.Remaining() > 0:
@@ -201,6 +207,8 @@ func (c *Case) goods(n budget.Amount) string {
 func (c *Case) things(n budget.Amount) string {
 	l, thing := c.Charge.Limit, cmp.Or(c.Wording.Request, "request")
 	switch {
+	case l.Unit != "" && n == budget.One:
+		return budget.Singular(l.Unit)
 	case l.Unit != "":
 		return l.Unit
 	case l.Priced:
