@@ -79,7 +79,10 @@ var keyTests = []test{
 			f.refund(f.admit(charge(l, "a", one)))
 			equal(f, "key", f.spend(charge(l, "a", 2*one)).Charges[0].Key, "a")
 			f.refuse(charge(l, "a", 1))
+			f.set(l, "a", new(9*one))
 			f.reset(l, "a")
+			equal(f, "used, after a reset with an amount set", f.set(l, "a", nil).Used, 0)
+			f.wantUsed(l, "a", 0)
 			if f.clock.Advance(2 * day); window.Resets() {
 				equal(f, "keys, a window later", f.totals(l).Keys, 0)
 			}

@@ -82,10 +82,11 @@ func (s *Store) Reset(_ context.Context, c *budget.Charge) error {
 	if err := c.Limit.NeedUse(); err != nil {
 		return err
 	}
+	shares := mayShare(c) // by the config: an amount that is set now may be unset later
 	return s.command(c.Limit.Budget, c, func(m *message, at budget.Micros) {
 		t := m.tableOf(c.Limit)
 		m.step(stepClear).count(m.counter(t, c.Key, ""))
-		if m.steps.flag(mayShare(c)); mayShare(c) {
+		if m.steps.flag(shares); shares {
 			m.counter(t, budget.OverflowKey, "")
 		}
 		m.record(c.Entry(at, budget.ActionReset, c.Standing.Used))
