@@ -104,17 +104,17 @@ func (p *Page) Counters() []Counter {
 		slices.SortFunc(counters, p.best.compare)
 		return counters
 	}
-	sorted := make([]Counter, 0, len(counters))
-	for _, i := range OrderByKey(len(counters), func(i int) string { return counters[i].Key }) {
-		if n := len(sorted); n == 0 || sorted[n-1].Key != counters[i].Key {
-			sorted = append(sorted, counters[i])
-		}
+	order := OrderByKey(len(counters), func(i int) string { return counters[i].Key })
+	sorted := make([]Counter, len(order))
+	for n, i := range order {
+		sorted[n] = counters[i]
 	}
 	return sorted
 }
 
-// OrderByKey returns the numbers from 0 to n-1 in the order of their keys. It sorts
-// copies of each key's first bytes, since a million keys do not fit the CPU's cache.
+// OrderByKey returns the numbers from 0 to n-1 in the order of their keys, with
+// one number for a key that is repeated. It sorts copies of each key's first bytes,
+// since a million keys do not fit the CPU's cache.
 func OrderByKey(n int, key func(i int) string) []int {
 	items := make([]keyStart, n)
 	for i := range items {
@@ -122,7 +122,7 @@ func OrderByKey(n int, key func(i int) string) []int {
 		copy(start[:], key(i))
 		items[i] = keyStart{binary.BigEndian.Uint64(start[:]), binary.BigEndian.Uint64(start[8:]), i}
 	}
-	sortByHigh(items, 56, func(a, b keyStart) int {
+	compare := func(a, b keyStart) int {
 		switch {
 		case a.high != b.high:
 			return cmp.Compare(a.high, b.high)
@@ -130,8 +130,10 @@ func OrderByKey(n int, key func(i int) string) []int {
 			return cmp.Compare(a.low, b.low)
 		}
 		return strings.Compare(key(a.i), key(b.i))
-	})
-	order := make([]int, n)
+	}
+	sortByHigh(items, 56, compare)
+	items = slices.CompactFunc(items, func(a, b keyStart) bool { return compare(a, b) == 0 })
+	order := make([]int, len(items))
 	for i := range items {
 		order[i] = items[i].i
 	}

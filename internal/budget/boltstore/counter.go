@@ -12,6 +12,7 @@ type counter struct {
 	slots    []budget.Slot
 	revealed *string
 	lead     *lead
+	place    int32 // in table.list
 	// hits counts charges within one second, to tell when a lead is due.
 	second uint16
 	hits   uint8

@@ -86,8 +86,9 @@ func (s *Store) indexLocked(t *table, now budget.Instant) *keyIndex {
 	t.index = index
 	all := slices.AppendSeq(make([]*counter, 0, len(t.counters)), s.scanLocked(t.all))
 	s.mu.Unlock()
-	sorted := make([]*counter, len(all))
-	for n, i := range budget.OrderByKey(len(all), func(i int) string { return all[i].key }) {
+	order := budget.OrderByKey(len(all), func(i int) string { return all[i].key })
+	sorted := make([]*counter, len(order))
+	for n, i := range order {
 		sorted[n] = all[i]
 	}
 	s.mu.Lock()

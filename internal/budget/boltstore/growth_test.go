@@ -25,10 +25,12 @@ func hashLike(i int) string { return fmt.Sprintf("h:%014d", i) }
 func TestALiveKeyTakesAtMost200BytesHoweverLargeItsLimit(t *testing.T) {
 	const keys = 125_000 // an eighth of a million fills the map's tables just as far
 	r := openRig(t, newPath(t), daily(1e12))
+	r.spendOnKeys(budget.ReportedKeys, hashLike) // the day's totals stop growing here
 	before := heapBytes()
-	r.spendOnKeys(keys, hashLike)
+	r.spendOnKeys(keys-budget.ReportedKeys, func(i int) string { return hashLike(budget.ReportedKeys + i) })
 	must(t, r.flush())
-	if each := (heapBytes() - before) / keys; each > 200 {
+	each := (heapBytes() - before) / (keys - budget.ReportedKeys)
+	if t.Log(each, "bytes"); each > 200 {
 		t.Fatalf("a key takes %d bytes", each)
 	}
 	r.wantUsed(hashLike(keys-1), 1)

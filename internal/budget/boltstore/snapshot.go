@@ -50,7 +50,7 @@ func (s *Store) snapshot() (*budget.Snapshot, error) {
 			return nil, errLossOpen
 		}
 		table := budget.TableSnapshot{ID: id, Window: t.signature, Set: maps.Clone(t.amounts)}
-		for _, c := range t.counters {
+		for c := range t.all {
 			slots := slices.DeleteFunc(slices.Clone(c.slots), func(slot budget.Slot) bool { return slot.Empty() || !slot.Counts(now) })
 			if len(slots) > 0 {
 				table.Counters = append(table.Counters, budget.CounterSnapshot{Key: c.key, Revealed: c.plain(), Slots: slots})

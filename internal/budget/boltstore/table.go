@@ -14,6 +14,9 @@ type table struct {
 	signature string         // of the window that the slots are dated by
 	account   *account
 	counters  map[string]*counter
+	// list has the counters roughly in the order in which they lie in memory. A scan
+	// in the map's order would miss the CPU's cache at each one.
+	list []*counter
 	// amounts holds what SetAmount has put in force.
 	amounts map[string]budget.Amount
 	// liveUntil counts counters by the expiry of their last slot, so that the
@@ -38,11 +41,10 @@ func newTable(id budget.TableID, a *account, amounts map[string]budget.Amount) *
 	return &table{id: id, account: a, amounts: amounts, counters: map[string]*counter{}, liveUntil: map[budget.Micros]int{}}
 }
 
+// all yields every counter, and may yield one twice if others are forgotten meanwhile.
+// It goes backwards, because forgetIfEmpty moves the last counter into the gap.
 func (t *table) all(yield func(*counter) bool) {
-	for _, c := range t.counters {
-		if !yield(c) {
-			return
-		}
+	for i := len(t.list) - 1; i >= 0 && yield(t.list[i]); i = min(i, len(t.list)) - 1 {
 	}
 }
 
@@ -66,8 +68,8 @@ func (t *table) windowFor(l *budget.Limit) *budget.Window {
 func (t *table) counter(key string) *counter {
 	c := t.counters[key]
 	if c == nil {
-		c = &counter{key: key}
-		if t.counters[key] = c; t.index != nil {
+		c = &counter{key: key, place: int32(len(t.list))}
+		if t.counters[key], t.list = c, append(t.list, c); t.index != nil {
 			t.index.added = append(t.index.added, c)
 		}
 	}
@@ -77,6 +79,10 @@ func (t *table) counter(key string) *counter {
 func (t *table) forgetIfEmpty(c *counter) {
 	if len(c.slots) == 0 && t.counters[c.key] == c {
 		delete(t.counters, c.key)
+		end := len(t.list) - 1
+		last := t.list[end]
+		t.list[c.place], last.place = last, c.place
+		t.list[end], t.list = nil, t.list[:end]
 	}
 }
 
@@ -199,7 +205,7 @@ func (to carry) apply(slot *budget.Slot) {
 }
 
 func (t *table) carryOver(to carry) {
-	for _, c := range t.counters {
+	for c := range t.all {
 		before := c.until()
 		for i := range c.slots {
 			to.apply(&c.slots[i])

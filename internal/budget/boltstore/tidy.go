@@ -124,7 +124,7 @@ func (s *Store) compactLocked(now budget.Instant) {
 	}
 	written := 0
 	for _, t := range s.tables {
-		for _, c := range t.counters {
+		for c := range t.all {
 			t.touch(c)
 			if written++; written%compactStride == 0 && !commit() {
 				return
