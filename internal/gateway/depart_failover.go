@@ -96,7 +96,7 @@ guards:
 		}
 		asked := out.WithContext(out.Context())
 		asked.Method, asked.URL = p.Original(out)
-		missed := &Visit{gateway: g, asked: targetOf(asked), header: out.Header, judged: g.policy.Route(asked.Method, asked.URL.Path) >= api.Closed}
+		missed := &Visit{gateway: g, course: &course{asked: targetOf(asked), header: out.Header}, judged: g.policy.Route(asked.Method, asked.URL.Path) >= api.Closed}
 		if match := g.policy.Match; missed.judged && match != nil {
 			matches, err := match.Matches(asked)
 			missed.judged = matches || err != nil

@@ -19,15 +19,24 @@ type Visit struct {
 	open *workspace
 
 	bucket, size string
-	// asked is the request as the budget saw it, and sent as it first left.
-	asked, sent target
-	// header is the request's; for a free one a copy, from before later handlers change it.
-	header http.Header
-	// judged is false for a request that the budget has found free so far.
+	*course
+	// judged is false for a request that the budget has found free so far, and
+	// edited says that it is free but has its response edited.
 	judged, edited bool
 	// forwarded says that the request was charged and passed on, and kept that it succeeded.
 	forwarded, kept bool
 }
+
+// course is what a later attempt is compared with.
+type course struct {
+	// asked is the request as the budget saw it, and sent as it first left.
+	asked, sent target
+	// header is the request's; for a free one a copy, from before later handlers change it.
+	header http.Header
+}
+
+// noCourse is that of an ended visit after which no attempt can follow.
+var noCourse course
 
 // target is where a request goes.
 type target struct{ method, host, path, query string }
@@ -39,6 +48,7 @@ func targetOf(r *http.Request) target {
 // workspace is the memory for the steps of an open visit. It is used again,
 // because what a request allocates sets the pace of garbage collection.
 type workspace struct {
+	course   course
 	body     requestBody
 	reading  policy.Reading
 	ticket   ticket
@@ -49,7 +59,8 @@ var spareWorkspaces = sync.Pool{New: func() any { return new(workspace) }}
 
 func (g *Gateway) enter(w http.ResponseWriter, r *http.Request) *Visit {
 	space := spareWorkspaces.Get().(*workspace)
-	v := &Visit{gateway: g, earlier: g.Host.LastVisit(r), open: space, asked: targetOf(r), header: r.Header}
+	space.course = course{asked: targetOf(r), header: r.Header}
+	v := &Visit{gateway: g, earlier: g.Host.LastVisit(r), open: space, course: &space.course}
 	v.begin(w, r)
 	if v.earlier != nil {
 		v.earlier.later = v
@@ -69,7 +80,9 @@ func (v *Visit) begin(w http.ResponseWriter, r *http.Request) {
 
 func (v *Visit) leave() {
 	space := v.open
-	v.open, v.size = nil, space.reading.Size
+	if v.open, v.size, v.course = nil, space.reading.Size, &noCourse; !v.gateway.Direct {
+		v.course = new(space.course)
+	}
 	space.ticket.releaseStore()
 	space.body.release(v.forwarded && !v.kept)
 	if space.ticket.stillReferred || space.exchange.stillReferred.Load() {
