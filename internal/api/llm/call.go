@@ -36,7 +36,7 @@ type Call struct {
 	Unmeasured string
 	// Window, if set, is a larger window than the model's, which the request asks for.
 	Window int64
-	// WindowFactor, if set, is how many tokens are billed at most for one in the window.
+	// WindowFactor, if set, is the most tokens that are billed for each token of the window.
 	WindowFactor int64
 
 	// Output is the most output tokens of one choice, and Choices their number.

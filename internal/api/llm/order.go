@@ -41,7 +41,7 @@ type order struct {
 	model    *model
 	factor   float64
 	body     [][]byte
-	// asked holds what the request asked for, which stands where the response does not say.
+	// asked holds what the request asked for. It is used if the response does not say what was served.
 	asked struct {
 		tier, region, speed string
 		writesLong          bool

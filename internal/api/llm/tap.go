@@ -36,8 +36,8 @@ type tap struct {
 // maxHeld is many times the length of a usage event.
 const maxHeld = 16 << 10
 
-// usageMark ends the name of every count of tokens. Searching for it is far
-// quicker than parsing each event, because its first letter is rare.
+// usageMark is the end of every name of a count, such as "prompt_tokens". It starts
+// with a rare letter, so searching for it is far quicker than parsing each event.
 var usageMark = []byte(`kens"`)
 
 func (t *tap) open(caller io.Writer) *tap {

@@ -27,17 +27,6 @@ var Kinds = []api.Kind{
 	{Name: "bee", AddressOf: "Bee", OwnUnits: bzz, New: newWallet},
 }
 
-// The names of the journal's details.
-const (
-	detailOperation = "operation"
-	detailBatch     = "batch_id"
-	detailTx        = "tx_hash"
-	detailDepth     = "depth"
-	// detailAmount is in PLUR per chunk, and detailPLUR is the whole, exact price.
-	detailAmount = "amount"
-	detailPLUR   = "plur"
-)
-
 // sdkPatience is the longest Retry-After for swarm_connect's client, which sleeps for all of it.
 const sdkPatience = time.Minute
 

@@ -235,8 +235,8 @@ func (e *expected) bought(batch string) (best *attempt) {
 	return best
 }
 
-// failed returns the attempt that best explains a failure. A refusal explains none
-// until the pool has answered, because it may still be on its way to the wallet door.
+// failed returns the attempt that best explains a failure. If the pool has not answered,
+// a refused attempt proves nothing, because the order may still reach the wallet door.
 func (e *expected) failed(answered bool) *attempt {
 	return cmp.Or(
 		e.first(func(a *attempt) bool { return a.outcome == budget.Uncertain && a.orderedBy == e }),

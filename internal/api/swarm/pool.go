@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm/reconcile"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
@@ -87,8 +88,8 @@ func (o *acquire) Conclude(r api.Response, result api.Result) api.Result {
 		return result
 	}
 	result.Unpaid = o.claim != api.NoClaim && !o.pool.networks.proves(r.Header)
-	result.Details = withDetail(make(budget.Details, 0, 3), detailOperation, operationNames[opAcquire])
-	result.Details = withDetail(result.Details, detailBatch, hexText(a.batch))
+	result.Details = withDetail(make(budget.Details, 0, 3), reconcile.DetailOperation, operationNames[opAcquire])
+	result.Details = withDetail(result.Details, reconcile.DetailBatch, hexText(a.batch))
 	depth, known := a.servedDepth()
 	if !known {
 		if result.Unread = err; err == nil {
@@ -96,7 +97,7 @@ func (o *acquire) Conclude(r api.Response, result api.Result) api.Result {
 		}
 		return result
 	}
-	result.Details = withDetail(result.Details, detailDepth, strconv.Itoa(depth))
+	result.Details = withDetail(result.Details, reconcile.DetailDepth, strconv.Itoa(depth))
 	if depth > o.depth && sizeOf(depth) != sizeOf(o.depth) {
 		result.Size, result.Worth = sizeOf(depth), 1<<min(nominal(depth)-nominal(o.depth), 62)
 	}

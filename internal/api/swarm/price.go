@@ -6,6 +6,7 @@ import (
 	"math/big"
 	"strconv"
 
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm/reconcile"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
@@ -132,17 +133,17 @@ func (o *order) checkPossible() error {
 
 // details returns what the journal can say of the order.
 func (o *order) details() budget.Details {
-	details := withDetail(make(budget.Details, 0, 6), detailOperation, operationNames[o.op])
-	details = withDetail(details, detailBatch, o.batch)
+	details := withDetail(make(budget.Details, 0, 6), reconcile.DetailOperation, operationNames[o.op])
+	details = withDetail(details, reconcile.DetailBatch, o.batch)
 	if o.depth != 0 {
-		details = withDetail(details, detailDepth, strconv.Itoa(o.depth))
+		details = withDetail(details, reconcile.DetailDepth, strconv.Itoa(o.depth))
 	}
-	if o.amount == nil { // the rest would be a quote
+	if o.amount == nil { // the exact price of an order by hours is not known yet
 		return details
 	}
-	details = withDetail(details, detailAmount, o.amount.String())
+	details = withDetail(details, reconcile.DetailAmount, o.amount.String())
 	if plur := o.plur(); plur != nil {
-		details = withDetail(details, detailPLUR, plur.String())
+		details = withDetail(details, reconcile.DetailPLUR, plur.String())
 	}
 	return details
 }

@@ -8,6 +8,7 @@ import (
 	"unicode"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm/reconcile"
 )
 
 // operation is what a request does.
@@ -33,8 +34,8 @@ const (
 
 // operationNames holds what the journal calls each operation that spends.
 var operationNames = [operations]string{
-	opAcquire: "acquire", opBuy: "buy", opForOwner: "for-owner", opExtend: "extend",
-	opBeeBuy: "buy", opBeeTopUp: "topup", opBeeDilute: "dilute",
+	opAcquire: "acquire", opBuy: reconcile.OpBuy, opForOwner: reconcile.OpForOwner, opExtend: "extend",
+	opBeeBuy: reconcile.OpBuy, opBeeTopUp: reconcile.OpTopUp, opBeeDilute: reconcile.OpDilute,
 }
 
 // route is an operation and the parts of the path that it takes.

@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
+	"github.com/caddy-budget/caddy-budget/internal/api/swarm/reconcile"
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 	"github.com/caddy-budget/caddy-budget/internal/logs"
 )
@@ -178,7 +179,7 @@ func concludePurchase(r api.Response, result api.Result) (api.Result, answer) {
 
 // details returns what an answer to a purchase adds to the journal.
 func (a *answer) details() budget.Details {
-	return withDetail(withDetail(nil, detailBatch, hexText(a.batch)), detailTx, hexText(a.tx))
+	return withDetail(withDetail(nil, reconcile.DetailBatch, hexText(a.batch)), reconcile.DetailTx, hexText(a.tx))
 }
 
 // learnFromWallet corrects a result by what became of the purchase at the wallet door.
@@ -193,7 +194,7 @@ func (p *purchase) learnFromWallet(r api.Response, batch string, result api.Resu
 		}
 	case found:
 		p.amount, p.depth, p.batch = seen.amount, cmp.Or(seen.depth, p.depth), cmp.Or(batch, seen.batch)
-		result.Details = withDetail(p.details(), detailTx, seen.tx)
+		result.Details = withDetail(p.details(), reconcile.DetailTx, seen.tx)
 		if seen.outcome == budget.Kept {
 			result.Outcome = budget.Kept
 		}

@@ -19,10 +19,10 @@ const (
 	// beeLag bounds how long after a payment Bee lists its batch. Bee follows the
 	// chain up to nine blocks behind, which is 45 seconds.
 	beeLag = 3 * minute
-	// flightTime is for how long a request with no batch to show explains a fall of the balance.
+	// flightTime is for how long a request explains a fall of the balance while Bee lists no batch for it.
 	flightTime = 20 * minute
-	// claimLife is for how long a request explains a batch: a transaction can be mined late.
-	claimLife = day
+	// chargeLife is for how long a request explains a batch: a transaction can be mined late.
+	chargeLife = day
 	// minDepth is the least depth of a batch.
 	minDepth = 17
 )
@@ -31,18 +31,18 @@ const (
 // writes nothing: it changes the state, and lists what is to be journalled.
 type comparison struct {
 	*state
-	budget string
-	now    budget.Micros
-	claims []*claim
+	budget  string
+	now     budget.Micros
+	charges []*charge
 	// patient lets a fall of the balance wait for the batch that it may have paid for.
 	patient bool
 	// interrupted says that Bee could not be read last time.
 	interrupted bool
 
-	// byBatch holds the open claims that name a batch, and nameless the purchases
+	// byBatch holds the open charges that name a batch, and nameless the purchases
 	// that do not, by their amount.
-	byBatch, nameless map[string][]*claim
-	// waiting is the price of what Bee shows and a request in flight may explain.
+	byBatch, nameless map[string][]*charge
+	// waiting is the price of the batches and top-ups that a request in flight may have paid for.
 	waiting   *big.Int
 	confirmed []confirmation
 }
@@ -58,9 +58,9 @@ func (c *comparison) run(r *record) {
 		c.begin(r)
 	}
 	c.Fall, c.Balance, c.waiting = sum(c.Fall, less(c.Balance, r.balance)), r.balance, new(big.Int)
-	c.indexClaims()
+	c.indexCharges()
 
-	// What the journal explains comes off the fall first, so that the rest can price what it does not.
+	// What the journal explains is taken off the fall first. What remains tells the price of the other batches.
 	listed := make(map[string]bool, len(r.batches))
 	unexplained := make([]*big.Int, len(r.batches))
 	before := maps.Clone(c.Batches)
@@ -82,39 +82,39 @@ func (c *comparison) run(r *record) {
 		}
 	}
 	c.judgeBalance()
-	c.closeClaims()
+	c.closeCharges()
 }
 
-// begin takes what Bee has as what was there before.
+// begin starts the state from Bee's record, so that earlier spending raises no alarm.
 func (c *comparison) begin(r *record) {
 	*c.state = state{
-		Wallet: r.wallet, Balance: r.balance, Batches: map[string]knownBatch{}, Claims: map[string]bool{},
+		Wallet: r.wallet, Balance: r.balance, Batches: map[string]knownBatch{}, Charges: map[string]bool{},
 		Fall: new(big.Int), Suspect: new(big.Int), Transfer: new(big.Int), Spent: map[budget.Micros]budget.Amount{}, Began: c.now,
 	}
 	for _, b := range r.batches {
 		c.Batches[digest(b.id)] = knownBatch{Amount: b.amount, Depth: b.depth}
 	}
-	for _, claim := range c.claims {
-		_, listed := c.Batches[digest(claim.batch)]
-		claim.done = !claim.is(budget.Pending) && (claim.buys() && listed || c.now-claim.entry.At > beeLag)
-		c.Began = min(c.Began, claim.entry.At)
+	for _, charge := range c.charges {
+		_, listed := c.Batches[digest(charge.batch)]
+		charge.done = !charge.is(budget.Pending) && (charge.buys() && listed || c.now-charge.entry.At > beeLag)
+		c.Began = min(c.Began, charge.entry.At)
 	}
 }
 
-func (c *comparison) indexClaims() {
-	c.byBatch, c.nameless = map[string][]*claim{}, map[string][]*claim{}
-	for _, claim := range c.claims {
-		switch claim.done = claim.done || c.Claims[claim.digest]; {
-		case claim.done:
-		case claim.batch != "":
-			c.byBatch[claim.batch] = append(c.byBatch[claim.batch], claim)
-		case claim.buys() && claim.amount != nil:
-			c.nameless[claim.amount.String()] = append(c.nameless[claim.amount.String()], claim)
+func (c *comparison) indexCharges() {
+	c.byBatch, c.nameless = map[string][]*charge{}, map[string][]*charge{}
+	for _, charge := range c.charges {
+		switch charge.done = charge.done || c.Charges[charge.digest]; {
+		case charge.done:
+		case charge.batch != "":
+			c.byBatch[charge.batch] = append(c.byBatch[charge.batch], charge)
+		case charge.buys() && charge.amount != nil:
+			c.nameless[charge.amount.String()] = append(c.nameless[charge.amount.String()], charge)
 		}
 	}
 }
 
-// explain matches what is new about a batch with claims, and returns the amount
+// explain matches what is new about a batch with charges, and returns the amount
 // that none of them can explain.
 func (c *comparison) explain(b batch) *big.Int {
 	known := c.Batches[digest(b.id)]
@@ -122,31 +122,31 @@ func (c *comparison) explain(b batch) *big.Int {
 	rest := less(b.amount, cmp.Or(known.Amount, new(big.Int)))
 	// open is the part that a request in flight may explain. It is judged again next time.
 	open := new(big.Int)
-	for _, claim := range c.byBatch[b.id] {
+	for _, charge := range c.byBatch[b.id] {
 		switch {
-		case claim.operation == opDilute:
-			if diluted = true; b.depth >= claim.depth && !claim.is(budget.Pending) {
-				c.settle(claim, b)
+		case charge.operation == OpDilute:
+			if diluted = true; b.depth >= charge.depth && !charge.is(budget.Pending) {
+				c.settle(charge, b)
 			}
-		case claim.buys():
+		case charge.buys():
 			if fresh {
-				rest, fresh = less(rest, cmp.Or(claim.amount, rest)), false
+				rest, fresh = less(rest, cmp.Or(charge.amount, rest)), false
 			}
-			c.settle(claim, b)
-		case claim.amount == nil || claim.amount.Cmp(rest) > 0:
-		case claim.is(budget.Pending):
-			rest, open = less(rest, claim.amount), sum(open, claim.amount)
+			c.settle(charge, b)
+		case charge.amount == nil || charge.amount.Cmp(rest) > 0:
+		case charge.is(budget.Pending):
+			rest, open = less(rest, charge.amount), sum(open, charge.amount)
 		default:
-			rest = less(rest, claim.amount)
-			c.settle(claim, b)
+			rest = less(rest, charge.amount)
+			c.settle(charge, b)
 		}
 	}
 	seen := cmp.Or(known.Waits, c.now)
 	known = knownBatch{Depth: b.depth}
 	// Only a request that began before the batch was first seen can have bought it.
 	buyers := c.nameless[rest.String()]
-	if i := slices.IndexFunc(buyers, func(claim *claim) bool {
-		return fresh && !claim.done && claim.entry.At <= seen && (claim.depth == b.depth || diluted && claim.depth < b.depth)
+	if i := slices.IndexFunc(buyers, func(charge *charge) bool {
+		return fresh && !charge.done && charge.entry.At <= seen && (charge.depth == b.depth || diluted && charge.depth < b.depth)
 	}); i >= 0 {
 		if buyers[i].is(budget.Pending) {
 			known.Waits, open = seen, sum(open, rest)
@@ -160,24 +160,24 @@ func (c *comparison) explain(b batch) *big.Int {
 	return rest
 }
 
-// settle notes that Bee's record shows what a claim paid for.
-func (c *comparison) settle(claim *claim, b batch) {
-	if claim.plur.Sign() == 0 && claim.amount != nil {
-		claim.plur = price(claim.amount, b.depth)
+// settle notes that Bee's record shows what a charge paid for.
+func (c *comparison) settle(charge *charge, b batch) {
+	if charge.plur.Sign() == 0 && charge.amount != nil {
+		charge.plur = price(charge.amount, b.depth)
 	}
-	claim.done, c.Fall = true, less(c.Fall, claim.plur)
-	if claim.is(budget.Uncertain) {
-		c.confirmed = append(c.confirmed, confirmation{claim.entry, budget.Details{{Name: detailBatch, Value: b.id}}})
+	charge.done, c.Fall = true, less(c.Fall, charge.plur)
+	if charge.is(budget.Uncertain) {
+		c.confirmed = append(c.confirmed, confirmation{charge.entry, budget.Details{{Name: DetailBatch, Value: b.id}}})
 	}
 }
 
-// spentAround journals an amount of a batch that no claim explains.
+// spentAround journals an amount of a batch that no charge explains.
 func (c *comparison) spentAround(b batch, before knownBatch, amount *big.Int) {
-	operation, least := opTopUp, before.Depth
+	operation, least := OpTopUp, before.Depth
 	if before.fresh() {
-		operation, least = opBuy, minDepth
+		operation, least = OpBuy, minDepth
 	}
-	// The batch may have been diluted since it was paid for. Then the balance tells.
+	// The batch may have been diluted since it was paid for. Then the fall of the balance shows its depth at the time.
 	depth := b.depth
 	for d := least; d < b.depth; d++ {
 		if price(amount, d).Cmp(c.Fall) == 0 {
@@ -186,7 +186,7 @@ func (c *comparison) spentAround(b batch, before knownBatch, amount *big.Int) {
 	}
 	plur := price(amount, depth)
 	switch paid := plur.Cmp(c.Fall) <= 0; {
-	case !paid && operation == opTopUp && (c.interrupted || before.Gone != 0):
+	case !paid && operation == OpTopUp && (c.interrupted || before.Gone != 0):
 		return // a node that syncs anew adds old top-ups again
 	case !paid && plur.Cmp(c.Transfer) <= 0 && c.now-c.TransferAt < flightTime:
 		c.Transfer = less(c.Transfer, plur) // journalled already, before Bee listed it
@@ -194,22 +194,22 @@ func (c *comparison) spentAround(b batch, before knownBatch, amount *big.Int) {
 	}
 	c.Fall, c.Suspect = less(c.Fall, plur), less(c.Suspect, plur)
 	c.outside(plur, budget.Details{
-		{Name: detailOperation, Value: operation}, {Name: detailBatch, Value: b.id},
-		{Name: detailDepth, Value: strconv.Itoa(depth)}, {Name: detailAmount, Value: amount.String()},
+		{Name: DetailOperation, Value: operation}, {Name: DetailBatch, Value: b.id},
+		{Name: DetailDepth, Value: strconv.Itoa(depth)}, {Name: DetailAmount, Value: amount.String()},
 	})
 }
 
-// judgeBalance journals a fall of the balance that no batch and no claim explains.
+// judgeBalance journals a fall of the balance that no batch and no charge explains.
 func (c *comparison) judgeBalance() {
 	explained := c.waiting
-	for _, claim := range c.claims {
-		switch age := c.now - claim.entry.At; {
-		case claim.done:
-		case claim.is(budget.Pending) || age < flightTime:
-			explained = sum(explained, claim.plur)
-		case claim.is(budget.Kept) && c.At-claim.entry.At < flightTime:
+	for _, charge := range c.charges {
+		switch age := c.now - charge.entry.At; {
+		case charge.done:
+		case charge.is(budget.Pending) || age < flightTime:
+			explained = sum(explained, charge.plur)
+		case charge.is(budget.Kept) && c.At-charge.entry.At < flightTime:
 			// It was paid for, and its batch has expired unseen.
-			c.Fall = less(c.Fall, claim.plur)
+			c.Fall = less(c.Fall, charge.plur)
 		}
 	}
 	unexplained := less(c.Fall, explained)
@@ -219,7 +219,7 @@ func (c *comparison) judgeBalance() {
 		c.Suspect = unexplained
 	}
 	if c.Suspect.Sign() > 0 && (!c.patient || c.now-c.SuspectAt >= beeLag) {
-		c.outside(c.Suspect, budget.Details{{Name: detailOperation, Value: opTransfer}})
+		c.outside(c.Suspect, budget.Details{{Name: DetailOperation, Value: opTransfer}})
 		c.Fall, c.Transfer, c.TransferAt, c.Suspect = less(c.Fall, c.Suspect), c.Suspect, c.now, new(big.Int)
 	}
 }
@@ -229,7 +229,7 @@ func (c *comparison) outside(plur *big.Int, details budget.Details) {
 	c.Unwritten = append(c.Unwritten, budget.Entry{
 		At: c.now, Action: budget.ActionOutside, Budget: c.budget, Cost: costOf(plur),
 		RequestID: fmt.Sprintf("outside-%d-%d", c.now, len(c.Unwritten)+1),
-		Details:   append(details, budget.Detail{Name: detailPLUR, Value: plur.String()}),
+		Details:   append(details, budget.Detail{Name: DetailPLUR, Value: plur.String()}),
 	})
 }
 
@@ -238,30 +238,30 @@ func (c *comparison) spend(at budget.Micros, plur *big.Int) {
 	c.Spent[hour] = c.Spent[hour].Plus(costOf(plur))
 }
 
-// closeClaims adds the claims that are proved to the week's spending, and
+// closeCharges adds the charges that are proved to the week's spending, and
 // remembers those that the next comparison will read again.
-func (c *comparison) closeClaims() {
+func (c *comparison) closeCharges() {
 	// A request can enter the journal a moment after its own time.
 	c.At, c.Since = c.now, c.now-minute
-	for _, claim := range c.claims {
-		if !claim.done && (claim.is(budget.Pending) || c.now-claim.entry.At < claimLife) {
-			c.Since = min(c.Since, claim.entry.At)
+	for _, charge := range c.charges {
+		if !charge.done && (charge.is(budget.Pending) || c.now-charge.entry.At < chargeLife) {
+			c.Since = min(c.Since, charge.entry.At)
 		}
 	}
 	remembered := map[string]bool{}
-	for _, claim := range c.claims {
-		_, counted := c.Claims[claim.digest]
-		if !counted && !claim.done && !claim.is(budget.Kept) {
+	for _, charge := range c.charges {
+		_, counted := c.Charges[charge.digest]
+		if !counted && !charge.done && !charge.is(budget.Kept) {
 			continue
 		}
 		if !counted {
-			c.spend(claim.entry.At, claim.plur)
+			c.spend(charge.entry.At, charge.plur)
 		}
-		if claim.entry.At >= c.Since {
-			remembered[claim.digest] = claim.done
+		if charge.entry.At >= c.Since {
+			remembered[charge.digest] = charge.done
 		}
 	}
-	c.Claims = remembered
+	c.Charges = remembered
 	maps.DeleteFunc(c.Spent, func(hour budget.Micros, _ budget.Amount) bool { return hour < budget.HourOf(c.now-week) })
 }
 

@@ -24,8 +24,8 @@ const (
 	firstRetry = time.Second
 	// beeTimeout is long because Bee asks the chain for its balance.
 	beeTimeout = 20 * time.Second
-	// writingTurn is for how long a gateway writes outside entries before it shows
-	// that it is alive, and abandonedAfter when another takes over.
+	// A gateway that is writing outside entries saves the state every writingTurn, to
+	// show that it is alive. After abandonedAfter without that, another takes over.
 	writingTurn    = time.Second
 	abandonedAfter = writingTurn + 3*budget.Patience
 
@@ -140,7 +140,7 @@ func (r *reconciler) compare(ctx context.Context, store budget.Store, patient bo
 	if m.Balance == nil {
 		since = c.now - week
 	}
-	if c.claims, err = readClaims(ctx, store, doors, since); err != nil {
+	if c.charges, err = readCharges(ctx, store, doors, since); err != nil {
 		return err
 	}
 	c.run(record)
@@ -237,12 +237,12 @@ func outsideEvent(entries []budget.Entry) budget.Event {
 	var what []string
 	for i, e := range entries {
 		total = total.Plus(e.Cost)
-		id := shortID(e.Details.Get(detailBatch))
-		switch operation := e.Details.Get(detailOperation); {
+		id := shortID(e.Details.Get(DetailBatch))
+		switch operation := e.Details.Get(DetailOperation); {
 		case i >= named:
-		case operation == opBuy:
-			what = append(what, fmt.Sprintf("the purchase of batch %s at depth %s", id, e.Details.Get(detailDepth)))
-		case operation == opTopUp:
+		case operation == OpBuy:
+			what = append(what, fmt.Sprintf("the purchase of batch %s at depth %s", id, e.Details.Get(DetailDepth)))
+		case operation == OpTopUp:
 			what = append(what, "a top-up of batch "+id)
 		default:
 			what = append(what, "a payment that bought no batch, such as a withdrawal, a stake or a chequebook deposit")

@@ -19,7 +19,7 @@ func TestSpendingAroundTheGatewayIsJournalledOnce(t *testing.T) {
 	g, old := newRig(t)
 	id := g.buy(17)
 	g.withdraw(bzz(-50)) // a deposit does not hide it
-	if e := g.want("buy 1.31072").Outside[0]; e.Details.Get(detailBatch) != id || len(e.Lines) > 0 {
+	if e := g.want("buy 1.31072").Outside[0]; e.Details.Get(DetailBatch) != id || len(e.Lines) > 0 {
 		t.Errorf("the entry is %+v", e)
 	}
 	if text := g.events[0].Text; !strings.Contains(text, "1.31072 BZZ") || strings.Contains(text, id) {
@@ -41,29 +41,29 @@ func TestNoFalseAlarm(t *testing.T) {
 	for name, steps := range map[string]func(g *rig, old string){
 		"a deposit": func(g *rig, _ string) { g.withdraw(bzz(-5)) },
 		"a purchase in flight for a long time": func(g *rig, _ string) {
-			end, id := g.request(opBuy, "", someAmount, 17), g.buy(17)
+			end, id := g.request(OpBuy, "", someAmount, 17), g.buy(17)
 			g.want()
 			g.pass(2 * flightTime)
 			g.want()
 			end(budget.Kept, id)
 		},
 		"a top-up and a dilution": func(g *rig, old string) {
-			end := g.request(opTopUp, old, someAmount, 20)
+			end := g.request(OpTopUp, old, someAmount, 20)
 			g.topUp(old)
 			g.pass(minute)
 			g.want()
 			end(budget.Kept, "")
-			g.request(opDilute, old, 0, 22)(budget.Kept, "")
+			g.request(OpDilute, old, 0, 22)(budget.Kept, "")
 			g.dilute(old, 22)
 		},
 		"a batch that expires unseen": func(g *rig, _ string) {
-			g.request(opBuy, "", someAmount, 17)(budget.Kept, "gone")
+			g.request(OpBuy, "", someAmount, 17)(budget.Kept, "gone")
 			g.withdraw(price(big.NewInt(someAmount), 17))
 			g.pass(2 * day)
 		},
 		"a purchase for an owner": func(g *rig, _ string) {
-			g.request(opForOwner, "", someAmount, 17)(budget.Kept, "elsewhere")
-			g.request(opForOwner, "", someAmount, 17)(budget.Kept, "here")
+			g.request(OpForOwner, "", someAmount, 17)(budget.Kept, "elsewhere")
+			g.request(OpForOwner, "", someAmount, 17)(budget.Kept, "here")
 			g.batches["here"] = &batch{depth: 17, amount: big.NewInt(someAmount)}
 		},
 		"a Bee that is down, and then syncs anew": func(g *rig, old string) {
@@ -83,7 +83,7 @@ func TestNoFalseAlarm(t *testing.T) {
 			limit := *g.budget.Limits[0]
 			limit.Budget = "with-another-name"
 			g.others, g.budget = []*budget.Budget{g.budget}, &budget.Budget{Name: limit.Budget, Limits: []*budget.Limit{&limit}}
-			g.request(opBuy, "", someAmount, 17)(budget.Kept, g.buy(17))
+			g.request(OpBuy, "", someAmount, 17)(budget.Kept, g.buy(17))
 		},
 		"another node": func(g *rig, _ string) {
 			g.wallet, g.balance = "0x2", bzz(1)
@@ -94,7 +94,7 @@ func TestNoFalseAlarm(t *testing.T) {
 			g, old := newRig(t)
 			g.lag = 45 * budget.Second
 			steps(g, old)
-			for _, wait := range []budget.Micros{0, minute, flightTime, claimLife, minute} {
+			for _, wait := range []budget.Micros{0, minute, flightTime, chargeLife, minute} {
 				g.pass(wait)
 				g.want()
 			}
@@ -107,23 +107,23 @@ func TestNoFalseAlarm(t *testing.T) {
 
 func TestAnUncertainRequestIsConfirmedByItsOwnBatchOnly(t *testing.T) {
 	g, old := newRig(t)
-	g.request(opBuy, "", someAmount, 17)(budget.Uncertain, "")
-	g.request(opTopUp, old, someAmount, 20)(budget.Uncertain, "")
+	g.request(OpBuy, "", someAmount, 17)(budget.Uncertain, "")
+	g.request(OpTopUp, old, someAmount, 20)(budget.Uncertain, "")
 	g.buy(18)
 	g.want("buy 2.62144")
 
 	// The same purchase is in flight, so a new batch may be either one's.
-	end := g.request(opBuy, "", someAmount, 17)
+	end := g.request(OpBuy, "", someAmount, 17)
 	late, answered := g.buy(17), g.buy(17)
 	g.want()
 	end(budget.Kept, answered)
-	g.request(opBuy, "", someAmount, 17) // one that began later has no part in it
+	g.request(OpBuy, "", someAmount, 17) // one that began later has no part in it
 	g.topUp(old)
 	g.want("confirmed", "confirmed")
 	var kept []string
 	for _, e := range g.journal(budget.ActionCharge) {
 		if e.Outcome == budget.Kept {
-			kept = append(kept, e.Details.Get(detailBatch))
+			kept = append(kept, e.Details.Get(DetailBatch))
 		}
 	}
 	if slices.Sort(kept); !slices.Equal(kept, []string{old, late, answered}) {
@@ -134,7 +134,7 @@ func TestAnUncertainRequestIsConfirmedByItsOwnBatchOnly(t *testing.T) {
 
 func TestARequestThatIsGivenBackExplainsNothing(t *testing.T) {
 	g, _ := newRig(t)
-	end := g.request(opBuy, "", someAmount, 17)
+	end := g.request(OpBuy, "", someAmount, 17)
 	g.buy(17)
 	g.want()
 	end(budget.Refunded, "")
@@ -161,7 +161,7 @@ func TestTheWalletIsLowUnderThreeDaysAtTheWeeksPace(t *testing.T) {
 	g, _ := newRig(t)
 	for range 14 {
 		g.pass(day)
-		g.request(opBuy, "", someAmount, 17)(budget.Kept, g.buy(17))
+		g.request(OpBuy, "", someAmount, 17)(budget.Kept, g.buy(17))
 		g.pass(120 * minute)
 		g.want()
 		g.pass(-120 * minute)
@@ -173,7 +173,7 @@ func TestTheWalletIsLowUnderThreeDaysAtTheWeeksPace(t *testing.T) {
 	}
 	g.wallet, g.balance = "0x2", bzz(12)
 	g.want()
-	g.request(opBuy, "", someAmount, 19)(budget.Kept, g.buy(19))
+	g.request(OpBuy, "", someAmount, 19)(budget.Kept, g.buy(19))
 	g.want()
 	g.pass(minute)
 	g.want()
@@ -244,7 +244,7 @@ func TestWhatIsJournalledAsOutsideIsWhatWentAround(t *testing.T) {
 			case 2:
 				g.withdraw(bzz(-3))
 			case 3, 4:
-				end, id := g.request(opBuy, "", someAmount, 17), ""
+				end, id := g.request(OpBuy, "", someAmount, 17), ""
 				if outcome != budget.Refunded {
 					id = g.buy(17)
 				}
@@ -253,7 +253,7 @@ func TestWhatIsJournalledAsOutsideIsWhatWentAround(t *testing.T) {
 				}
 				ending[step] = func() { end(outcome, id) }
 			case 5:
-				end := g.request(opTopUp, old, someAmount, 20)
+				end := g.request(OpTopUp, old, someAmount, 20)
 				if outcome != budget.Refunded {
 					g.topUp(old)
 				}

@@ -131,12 +131,12 @@ func (g *rig) withdraw(plur *big.Int) { g.transact(plur, func() {}) }
 // request starts one at the gateway. It is ended with the batch id that Bee answered with, if any.
 func (g *rig) request(operation, id string, amount int64, depth int) (end func(budget.Outcome, string)) {
 	g.made++
-	details := budget.Details{{Name: detailOperation, Value: operation}, {Name: detailDepth, Value: strconv.Itoa(depth)}}
+	details := budget.Details{{Name: DetailOperation, Value: operation}, {Name: DetailDepth, Value: strconv.Itoa(depth)}}
 	if amount > 0 {
-		details = append(details, budget.Detail{Name: detailAmount, Value: fmt.Sprint(amount)})
+		details = append(details, budget.Detail{Name: DetailAmount, Value: fmt.Sprint(amount)})
 	}
 	if id != "" {
-		details = append(details, budget.Detail{Name: detailBatch, Value: id})
+		details = append(details, budget.Detail{Name: DetailBatch, Value: id})
 	}
 	r := &budget.Request{Budget: g.budget.Name, ID: fmt.Sprint(g.made), Details: details, Charges: []budget.Charge{g.budget.Limits[0].Charge(nil, nil, budget.One)}}
 	reservation, err := g.store.Reserve(g.t.Context(), r)
@@ -149,7 +149,7 @@ func (g *rig) request(operation, id string, amount int64, depth int) (end func(b
 			r.Charges[0].Final = budget.One
 		}
 		if id != "" {
-			s.Details = budget.Details{{Name: detailBatch, Value: id}}
+			s.Details = budget.Details{{Name: DetailBatch, Value: id}}
 		}
 		if err := reservation.Settle(g.t.Context(), s); err != nil {
 			g.t.Fatal(err)
@@ -172,7 +172,7 @@ func (g *rig) want(news ...string) *budget.Reconciliation {
 	result := g.compareNow(false)
 	var got []string
 	for _, e := range result.Outside {
-		got = append(got, e.Details.Get(detailOperation)+" "+e.Cost.String())
+		got = append(got, e.Details.Get(DetailOperation)+" "+e.Cost.String())
 	}
 	for range result.Confirmed {
 		got = append(got, "confirmed")

@@ -24,9 +24,9 @@ type state struct {
 	Balance   *big.Int
 	// Batches holds the batches as far as they are accounted for, by the digest of their id.
 	Batches map[string]knownBatch
-	// Claims holds the journal entries from Since on that have ended, by digest. An
-	// entry is true once it can explain nothing more.
-	Claims map[string]bool
+	// Charges holds the journal entries from Since on that have ended, by digest. The
+	// value is that of charge.done.
+	Charges map[string]bool
 
 	// Fall is how far the balance has fallen beyond what the batches show.
 	Fall *big.Int
@@ -53,7 +53,7 @@ type knownBatch struct {
 	// Amount is as much of the batch's as is accounted for.
 	Amount *big.Int `json:"amount,omitempty"`
 	Depth  int      `json:"depth"`
-	// Waits is since when a request in flight may be the one that bought it.
+	// Waits is when the batch was first seen, if a request that may have bought it is still in flight.
 	Waits budget.Micros `json:"waits,omitempty"`
 	// Gone is since when Bee has not listed it.
 	Gone budget.Micros `json:"gone,omitempty"`

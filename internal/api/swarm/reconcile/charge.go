@@ -11,44 +11,46 @@ import (
 	"github.com/caddy-budget/caddy-budget/internal/budget"
 )
 
-// The names of journal details, and the values of detailOperation.
+// The names of the details that the Swarm APIs journal, and values of DetailOperation.
 const (
-	detailOperation = "operation"
-	detailBatch     = "batch_id"
-	detailDepth     = "depth"
-	detailAmount    = "amount"
-	detailPLUR      = "plur"
+	DetailOperation = "operation"
+	DetailBatch     = "batch_id"
+	DetailDepth     = "depth"
+	DetailTx        = "tx_hash"
+	// DetailAmount is in PLUR per chunk, and DetailPLUR is the whole, exact price.
+	DetailAmount = "amount"
+	DetailPLUR   = "plur"
 
-	opBuy      = "buy"
-	opForOwner = "for-owner"
-	opTopUp    = "topup"
-	opDilute   = "dilute"
+	OpBuy      = "buy"
+	OpForOwner = "for-owner"
+	OpTopUp    = "topup"
+	OpDilute   = "dilute"
 	// opTransfer is money that left the wallet and bought no batch.
 	opTransfer = "transfer"
 )
 
-// claim is a journal entry of a request that may have spent at Bee.
-type claim struct {
+// charge is a journal entry of a request that may have spent at Bee.
+type charge struct {
 	entry            budget.Entry
 	digest           string
 	operation, batch string
 	depth            int
 	amount           *big.Int // nil if the entry does not say
 	plur             *big.Int // what it cost, as far as is known
-	// done says that it can explain nothing more.
+	// done says that it has been matched with Bee's record, or is too old for that.
 	done bool
 }
 
-func claimOf(b *budget.Budget, e budget.Entry) *claim {
-	c := &claim{
-		entry: e, digest: digest(fmt.Sprint(e.At, " ", e.RequestID)), operation: e.Details.Get(detailOperation),
-		batch: strings.ToLower(e.Details.Get(detailBatch)), amount: number(e.Details.Get(detailAmount)), plur: number(e.Details.Get(detailPLUR)),
+func chargeOf(b *budget.Budget, e budget.Entry) *charge {
+	c := &charge{
+		entry: e, digest: digest(fmt.Sprint(e.At, " ", e.RequestID)), operation: e.Details.Get(DetailOperation),
+		batch: strings.ToLower(e.Details.Get(DetailBatch)), amount: number(e.Details.Get(DetailAmount)), plur: number(e.Details.Get(DetailPLUR)),
 	}
-	if depth, err := strconv.ParseUint(e.Details.Get(detailDepth), 10, 8); err == nil {
+	if depth, err := strconv.ParseUint(e.Details.Get(DetailDepth), 10, 8); err == nil {
 		c.depth = int(depth)
 	}
 	switch {
-	case c.operation == opForOwner:
+	case c.operation == OpForOwner:
 		c.amount, c.plur = nil, new(big.Int) // the pool pays for it from a wallet of its own
 	case c.plur != nil:
 	case c.amount != nil && c.depth > 0:
@@ -64,14 +66,14 @@ func claimOf(b *budget.Budget, e budget.Entry) *claim {
 	return c
 }
 
-func (c *claim) is(outcome budget.Outcome) bool { return c.entry.Outcome == outcome }
+func (c *charge) is(outcome budget.Outcome) bool { return c.entry.Outcome == outcome }
 
-func (c *claim) buys() bool { return c.operation == opBuy || c.operation == opForOwner }
+func (c *charge) buys() bool { return c.operation == OpBuy || c.operation == OpForOwner }
 
-// readClaims returns the claims from since on, the surest first: those that were
+// readCharges returns the charges from since on, the surest first: those that were
 // kept, those in flight, and then the uncertain ones. Each kind starts with its newest.
-func readClaims(ctx context.Context, store budget.Store, doors []*budget.Budget, since budget.Micros) ([]*claim, error) {
-	var claims []*claim
+func readCharges(ctx context.Context, store budget.Store, doors []*budget.Budget, since budget.Micros) ([]*charge, error) {
+	var charges []*charge
 	index, firstDoor := map[string]int{}, map[string]string{}
 	for _, b := range doors {
 		err := eachEntry(ctx, store, b.Name, since, func(e budget.Entry) {
@@ -82,11 +84,11 @@ func readClaims(ctx context.Context, store budget.Store, doors []*budget.Budget,
 				return // one request that passed two budgets
 			}
 			firstDoor[e.RequestID] = b.Name
-			c := claimOf(b, e)
+			c := chargeOf(b, e)
 			if i, met := index[c.digest]; !met {
-				index[c.digest], claims = len(claims), append(claims, c)
-			} else if claims[i].is(budget.Pending) {
-				claims[i] = c // it ended between two pages
+				index[c.digest], charges = len(charges), append(charges, c)
+			} else if charges[i].is(budget.Pending) {
+				charges[i] = c // it ended between two pages
 			}
 		})
 		if err != nil {
@@ -94,10 +96,10 @@ func readClaims(ctx context.Context, store budget.Store, doors []*budget.Budget,
 		}
 	}
 	order := []budget.Outcome{budget.Kept, budget.Pending, budget.Uncertain}
-	slices.SortStableFunc(claims, func(a, b *claim) int {
+	slices.SortStableFunc(charges, func(a, b *charge) int {
 		return slices.Index(order, a.entry.Outcome) - slices.Index(order, b.entry.Outcome)
 	})
-	return claims, nil
+	return charges, nil
 }
 
 func eachEntry(ctx context.Context, store budget.Store, name string, since budget.Micros, visit func(budget.Entry)) error {
