@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/big"
 	"net/http"
+	"strings"
 	"testing"
 
 	"github.com/caddy-budget/caddy-budget/e2e/harness"
@@ -256,4 +257,13 @@ func TestAPurchaseIsFollowedAcrossAReload(t *testing.T) {
 	close(proceed)
 	answer().Want(t, 429, "code", "BEE_REFUSED")
 	d.wantSpent("stamps", nil)
+}
+
+func TestDoorsThatNameDifferentBeesAreWarnedOf(t *testing.T) {
+	t.Parallel()
+	d := serveTwoDoors(t, harness.PoolSetup{}, "", "")
+	const warning = "linked to none"
+	wantNoWords(t, d.Output(), warning)
+	d.Reload(strings.Replace(d.config, "http://"+d.pool.Bee.Addr+"/", harness.NewBee(t).Addr, 1))
+	d.WaitLog(warning, "stamps")
 }

@@ -234,7 +234,7 @@ func TestAnswersOfThePoolThatSpentNothingAreGivenBack(t *testing.T) {
 
 func TestAWalletDoorCannotBeItsOwnBee(t *testing.T) {
 	t.Parallel()
-	for _, address := range []string{"127.0.0.1:{$PORT}", "http://localhost:{$PORT}/"} {
+	for _, address := range []string{"127.0.0.1:{$PORT}", "http://localhost:{$PORT}/", "http://127.0.0.1:{$PORT}/v1"} {
 		err := harness.New(t).Validate(guardedSite("wallet", "api bee "+address, "127.0.0.1:{$PORT}"))
 		wantWords(t, fmt.Sprint(err), "that of this wallet door", "Caddyfile:")
 	}

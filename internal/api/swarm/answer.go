@@ -3,6 +3,7 @@ package swarm
 import (
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/caddy-budget/caddy-budget/internal/api"
@@ -59,10 +60,8 @@ var unspentCodes = []string{
 // spentNothing reports whether swarm_connect says that it did not act, though the
 // status does not: it turned the request down, or repeated an earlier answer.
 func spentNothing(r api.Response, a answer) bool {
-	if replayed := r.Header["Idempotent-Replayed"]; replayed != nil {
-		return strings.EqualFold(replayed[0], "true")
-	}
-	return r.Status == http.StatusServiceUnavailable && slices.Contains(unspentCodes, a.code.Text())
+	replayed, _ := strconv.ParseBool(r.Header.Get("Idempotent-Replayed"))
+	return replayed || r.Status == http.StatusServiceUnavailable && slices.Contains(unspentCodes, a.code.Text())
 }
 
 func succeeded(status int) bool { return status/100 == 2 }

@@ -26,9 +26,14 @@ func linkAt(address *url.URL) *link {
 	if host == "localhost" {
 		host = "127.0.0.1"
 	}
-	key := [...]string{address.Scheme, address.User.String(), host, port, strings.TrimSuffix(strings.TrimRight(address.Path, "/"), "/v1")}
+	key := [...]string{address.Scheme, address.User.String(), host, port, prefixOf(address)}
 	l, _ := links.LoadOrStore(key, &link{node: &node{base: address}})
 	return l.(*link)
+}
+
+// prefixOf returns the path before Bee's routes, which are the same with and without /v1.
+func prefixOf(address *url.URL) string {
+	return strings.TrimSuffix(strings.TrimRight(address.Path, "/"), "/v1")
 }
 
 func hostAndPort(address *url.URL) (host, port string) {
@@ -63,10 +68,14 @@ func (w *walletAPI) Link(own api.Door, all []api.Door) error {
 // Link implements api.Linker.
 func (s *stampsAPI) Link(own api.Door, all []api.Door) error {
 	s.own = own
-	wallets := s.link.walletDoors(all)
-	if len(wallets) == 1 {
+	isWallet := func(door api.Door) bool { _, is := door.API().(*walletAPI); return is }
+	switch wallets := s.link.walletDoors(all); {
+	case len(wallets) == 1:
 		s.wallet, own.Budget().PaidBy = wallets[0], wallets[0].Budget().Name
-	} else if len(wallets) > 1 {
+	case len(wallets) == 0 && slices.ContainsFunc(all, isWallet):
+		logs.Logger().Warn("no bee budget has this budget's Bee address, so it is linked to none; if they mean one node, write the address alike in both",
+			zap.String("budget", own.Budget().Name))
+	case len(wallets) > 1:
 		logs.Logger().Warn("several bee budgets name this budget's Bee node, so it is linked to none of them", zap.String("budget", own.Budget().Name))
 	}
 	return nil
@@ -78,7 +87,7 @@ func (w *walletAPI) checkNotOwn(door api.Door) error {
 	host, port := hostAndPort(address)
 	for _, listen := range door.Listens() {
 		listenHost, listenPort, _ := net.SplitHostPort(listen)
-		if listenPort == port && strings.Trim(address.Path, "/") == "" && reaches(host, listenHost) {
+		if listenPort == port && prefixOf(address) == "" && reaches(host, listenHost) {
 			return fmt.Errorf("the address of Bee, %s, is that of this wallet door, so each request would come back to it for ever; "+
 				"name the Bee node itself here, and the wallet door only in the pool's SWARM_BEE_API_URL", address.Host)
 		}

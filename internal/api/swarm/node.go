@@ -73,11 +73,10 @@ func parseAddress(address string) (*url.URL, error) {
 // only for a node that is known to be slow.
 func (n *node) rate(ctx context.Context, deadline time.Time) (*rate, error) {
 	last := n.last.Load()
-	recent := last != nil && time.Since(last.heard) < recentPrice
 	switch {
-	case recent && time.Since(last.heard) < freshPrice:
+	case last.within(freshPrice):
 		return last, nil
-	case recent:
+	case last.within(recentPrice):
 		deadline = time.Now().Add(budget.Patience / 3)
 	case last != nil && last.slow:
 		deadline = time.Now().Add(lookupTimeout)
@@ -85,20 +84,23 @@ func (n *node) rate(ctx context.Context, deadline time.Time) (*rate, error) {
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	r, err := n.askRate(ctx, time.Time{})
-	if err != nil && recent && ctx.Err() != nil {
+	if last := n.last.Load(); err != nil && ctx.Err() != nil && last.within(recentPrice) {
 		return last, nil
 	}
 	return r, err
 }
+
+// within reports whether there is a rate, and it is younger than age.
+func (r *rate) within(age time.Duration) bool { return r != nil && time.Since(r.heard) < age }
 
 // measure asks for the price until Bee gives one, so that a slow node is known to be
 // slow before the first purchase. A quick node's price is not kept: if such a node
 // stops answering, it is down.
 func (n *node) measure(ctx context.Context) {
 	for wait := time.Second; n.last.Load() == nil; wait = min(2*wait, recentPrice) {
-		if r, err := n.askRate(ctx, time.Time{}); err == nil {
-			if !r.slow {
-				n.last.CompareAndSwap(r, nil)
+		if r, err := lookUp(ctx, n, "measure", time.Time{}, n.fetchRate); err == nil {
+			if r.slow {
+				n.last.CompareAndSwap(nil, r)
 			}
 			return
 		}

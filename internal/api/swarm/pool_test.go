@@ -63,6 +63,22 @@ func TestNoMemberOfTheStatusKeepsAnID(t *testing.T) {
 	}
 }
 
+func TestAListKeepsOnlyTheStampsThatNobodyElseCanUse(t *testing.T) {
+	owned, pending := `{"batchID":"`+someBatch+`","accessMode":"owned"}`, `{"batchID":null,"status":"pending"}`
+	got, err := paidStampsOnly([]byte(`{"stamps":[{"batchID":"a","accessMode":"shared"},` + owned + `,{"id":"` + someBatch + `"},` + pending + `]}`))
+	if want := `{"stamps":[` + owned + `,` + pending + `],"total_count":2}`; string(got) != want {
+		t.Errorf("got %s, %v", got, err)
+	}
+}
+
+func TestAReplayIsKnownByItsHeaderUnlessThatSaysNo(t *testing.T) {
+	for value, want := range map[string]bool{"true": true, "True": true, "1": true, "false": false, "0": false, "": false} {
+		if spentNothing(api.Response{Status: 201, Header: http.Header{"Idempotent-Replayed": {value}}}, answer{}) != want {
+			t.Errorf("%q means a replay: %t", value, !want)
+		}
+	}
+}
+
 func encoded(json string) string { return base64.StdEncoding.EncodeToString([]byte(json)) }
 
 func TestOnlyAPaymentThatThePoolMayTakeIsAClaim(t *testing.T) {

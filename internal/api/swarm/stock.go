@@ -84,8 +84,8 @@ var quotedID = regexp.MustCompile(`[0-9a-fA-F]{64,}|[0-9a-fA-F]{16,}\.\.\.|(")[0
 
 func withoutIDs(text []byte) []byte { return quotedID.ReplaceAll(text, []byte("${1}(batch id)${2}")) }
 
-// paidStampsOnly cuts a list of stamps down to those that only their payer can use.
-// The pool's own filter by wallet leaves its stock in the list.
+// paidStampsOnly cuts a list of stamps down to those that only their payer can use, and
+// those that have no id yet. The pool's own filter by wallet leaves its stock in the list.
 func paidStampsOnly(body []byte) ([]byte, error) {
 	var list struct {
 		Stamps []json.RawMessage `json:"stamps"`
@@ -95,8 +95,10 @@ func paidStampsOnly(body []byte) ([]byte, error) {
 		return nil, err
 	}
 	list.Stamps = slices.DeleteFunc(append([]json.RawMessage{}, list.Stamps...), func(raw json.RawMessage) bool {
-		var stamp struct{ AccessMode string }
-		return json.Unmarshal(raw, &stamp) != nil || stamp.AccessMode != "owned"
+		var stamp struct{ AccessMode, BatchID string }
+		err := json.Unmarshal(raw, &stamp)
+		pending := stamp.BatchID == "" && !quotedID.Match(raw)
+		return err != nil || stamp.AccessMode != "owned" && !pending
 	})
 	list.Count = len(list.Stamps)
 	return json.Marshal(list)
