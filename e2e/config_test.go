@@ -87,6 +87,7 @@ func TestEachMistakeStopsTheLoadWithFileLineAndCause(t *testing.T) {
 		{limit("for somebody 3" + here), "key"},
 		{limit("by ip\nfor 10.0.0.1 {$UNSET}" + here), "amount"},
 		{limit("by ip\nfor 10.0.0.0/33 3" + here), "address"},
+		{budget("limit a 5 concurrent {\nby ip\nmax_keys 9" + here + "\n}"), "no effect on a concurrent limit"},
 		{limit("by origin\nfor app.example 3" + here), "scheme"},
 		{limit("by origin\nfor https://app.example 3\nfor https://APP.example 4" + here), "for"},
 		{limit("cost {$UNSET}" + here), "cost"},

@@ -70,6 +70,8 @@ type Document struct {
 	value Value
 	// members spares Find a second pass over an object, unless it has very many.
 	members []member
+	// whole is the body, if value has its long strings left out.
+	whole []byte
 }
 
 type member struct {
@@ -81,6 +83,16 @@ const maxIndexed = 64
 
 // Parse checks a body. Its errors are clauses that start with "the body".
 func Parse(body []byte) (*Document, error) {
+	if len(body) >= thinFrom {
+		if d, err := parseWhole(thin(body)); err == nil {
+			d.whole = body
+			return d, nil
+		}
+	}
+	return parseWhole(body)
+}
+
+func parseWhole(body []byte) (*Document, error) {
 	members := make([]member, 0, 4)
 	value, err := parse(body, func(name []byte, value Value) {
 		if len(members) <= maxIndexed {
@@ -93,7 +105,7 @@ func Parse(body []byte) (*Document, error) {
 	if value[0] != '{' || len(members) > maxIndexed {
 		members = nil
 	}
-	return &Document{value, members}, nil
+	return &Document{value: value, members: members}, nil
 }
 
 // ParseObject is Parse for a body that must be an object. It passes each member to visit.
@@ -224,6 +236,11 @@ func (d *Document) Find(path string) (Value, error) {
 			return nil, err
 		}
 		v, members = found, nil
+	}
+	if d.whole != nil && bytes.Contains(v, []byte(leftOut)) {
+		whole, _ := parseWhole(d.whole) // it is valid
+		*d = *whole
+		return d.Find(path)
 	}
 	return v, nil
 }

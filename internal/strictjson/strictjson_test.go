@@ -1,6 +1,7 @@
 package strictjson
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"reflect"
@@ -53,6 +54,28 @@ func FuzzMembersAgreeWithTheStandardParser(f *testing.F) {
 		}
 		if err := json.Unmarshal([]byte(strings.TrimPrefix(string(body), "\uFEFF")), &want); err != nil || !reflect.DeepEqual(got, want) {
 			t.Fatalf("%q was read as %q, but is %q, %v", body, got, want, err)
+		}
+	})
+}
+
+func FuzzLongStringsAreReadAsShortOnesAre(f *testing.F) {
+	for _, text := range []string{`é\n\"\\`, `\u00e9`, `\ud83d\ude00`, `\ud83d`, `\u12`, `\x`, "\x1f", "\xff", `","a":"`, `":1,"b":"`, `\`, `\u0000`} {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		padding := strings.Repeat("x", thinFrom)
+		body := []byte(`{"a":"` + padding + text + `","c":["` + text + padding + `"],"n":7}`)
+		got, err := Parse(body)
+		want, wantErr := parseWhole(body)
+		if fmt.Sprint(err) != fmt.Sprint(wantErr) {
+			t.Fatalf("with %q the error is %v, want %v", text, err, wantErr)
+		}
+		for _, path := range []string{"a", "c", "c.0", "c.#", "n"} {
+			if value, _ := got.Find(path); err == nil {
+				if wanted, _ := want.Find(path); !bytes.Equal(value, wanted) {
+					t.Errorf("with %q, %s is %.40q", text, path, value)
+				}
+			}
 		}
 	})
 }

@@ -101,21 +101,10 @@ func (s *scanner) more(closer byte, first bool) bool {
 }
 
 func (s *scanner) skipString() {
-	for at := s.at + 1; ; {
-		length := bytes.IndexByte(s.body[at:], '"')
-		if length < 0 {
-			s.Fail(errSyntax)
-			return
-		}
-		at += length + 1
-		slashes := 0
-		for s.body[at-2-slashes] == '\\' {
-			slashes++
-		}
-		if slashes%2 == 0 {
-			s.at = at
-			return
-		}
+	if end := strictjson.StringEnd(s.body, s.at); end >= 0 {
+		s.at = end
+	} else {
+		s.Fail(errSyntax)
 	}
 }
 
