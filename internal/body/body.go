@@ -64,11 +64,12 @@ func (p *Pool) Hold(src io.Reader, announced, limit int64, source Interrupter) (
 		recycle(data)
 		return b, ErrNoRoom
 	}
-	if b.data = data; err == io.EOF && len(extra) == 0 {
-		return b, nil
+	ended := errors.Is(err, io.EOF)
+	if b.data = data; !ended || len(extra) > 0 {
+		b.rest = io.MultiReader(bytes.NewReader(extra), src)
 	}
-	if b.rest = io.MultiReader(bytes.NewReader(extra), src); err == io.EOF {
-		err = nil
+	if ended {
+		return b, nil
 	}
 	return b, err
 }
