@@ -222,6 +222,23 @@ func TestAnUpgradeThatIsCutOffAtAnyPointIsCompletedByTheNextGateway(t *testing.T
 	}
 }
 
+func TestAReportDuringAnUpgradeIncludesTheOldJournal(t *testing.T) {
+	t.Parallel()
+	server := valkeytest.Start(t, noSync)
+	server.Load(readGolden(t, "format1.txt"))
+	clock := storetest.NewClock(goldenStart.Add(11 * time.Minute))
+	unconfigured := gateway{Store: Open(parse(t, server.URL()), Options{Clock: clock.Now, lendClock: true})}
+	t.Cleanup(unconfigured.kill)
+	q := budget.ReportQuery{Limit: newGoldenLimits().money, To: 99999}
+	early, err := unconfigured.Report(t.Context(), q)
+	must(t, err)
+	late, err := openGolden(t, server.URL()).Report(t.Context(), q)
+	must(t, err)
+	if diff := cmp.Diff(late, early); diff != "" || len(late) == 0 {
+		t.Fatalf("the report before the upgrade differs from %v (-after +before):\n%s", late, diff)
+	}
+}
+
 // format1Opening is how the script of format 1 reads a budget's clock, which it does before any write.
 const format1Opening = `
 local state, fields = {}, redis.call('HGETALL', KEYS[1])

@@ -52,7 +52,11 @@ func (s *Store) Report(ctx context.Context, q budget.ReportQuery) ([]budget.Repo
 	if err != nil {
 		return nil, err
 	}
-	clock, err := l.sync()
+	clock, state, err := l.readState()
+	// The totals lack the old journal until an upgrade is complete, so help it along.
+	if last := state[fieldUpgraded]; last != "" {
+		err = l.totalOldJournal(ctx, last)
+	}
 	if err != nil {
 		return nil, err
 	}
