@@ -47,9 +47,9 @@ func (s *StoredCounter) Counter(l *Limit, amounts map[string]Amount, now Instant
 	return counter
 }
 
-// MayShare reports whether the charge goes to the counter OverflowKey if its
-// own is not live and the limit has MaxKeys. If the limit has a place for it, it
-// may have gone there before, so its own counter starts with the slots of Inherit.
+// MayShare reports whether the charge's key is subject to MaxKeys. While such a key
+// has no live counter, it is charged to OverflowKey if the limit is full. Otherwise it
+// gets a counter that starts with the slots of Inherit, since it may have shared before.
 // A concurrent limit needs no overflow: it has no more counters than requests in flight.
 func (c *Charge) MayShare() bool {
 	return !c.Listed && c.Key != OverflowKey && !c.Limit.Shared() && c.Limit.Window.Accumulates()

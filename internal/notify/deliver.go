@@ -150,7 +150,7 @@ func (n *Notifier) schedule(u *update) map[*sender]message {
 	return starts
 }
 
-// scheduled follows schedule once the record is saved.
+// scheduled starts the posts that schedule chose, once the record is saved.
 func (n *Notifier) scheduled(u *update, starts map[*sender]message) {
 	waiting := 0
 	for _, w := range u.config.Webhooks {

@@ -49,7 +49,7 @@ type pile struct {
 	sightings []sighting
 	// more says that there were more than maxCounted.
 	more bool
-	// grew is set by requests, and turned into first and last by take, which knows the time.
+	// Requests only set grew, to avoid reading the clock. take then updates first and last.
 	grew        bool
 	first, last time.Time
 }

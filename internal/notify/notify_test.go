@@ -40,15 +40,15 @@ func TestEachEventIsToldOnceForItsCauseAndWindow(t *testing.T) {
 
 func TestATopUpIsNotNearlySpentUntilItIs(t *testing.T) {
 	g := newRig(t, 0, "ever", byKey)
-	g.grant("ann", 100)
-	g.spend("ann", 100)
+	g.grant("bob", 100)
+	g.spend("bob", 100)
 	g.want("nearly_spent")
-	g.grant("ann", 10)
-	g.spend("ann", 1)
+	g.grant("bob", 10)
+	g.spend("bob", 1)
 	g.want()
-	g.spend("ann", 6)
+	g.spend("bob", 6)
 	g.want()
-	g.spend("ann", 1)
+	g.spend("bob", 1)
 	g.wantWords(g.want("nearly_spent")[0].Text, "108 requests used of 110")
 }
 

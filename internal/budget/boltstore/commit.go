@@ -43,8 +43,8 @@ type batch struct {
 
 func newBatch() *batch { return &batch{done: make(chan struct{})} }
 
-// enough reports whether all who are expected have joined, or half have and the
-// rest are slow to: then they keep the processors busy while the disk works.
+// enough reports whether to start the commit: all expected callers have joined, or
+// half have and the rest are late. The late ones keep the CPU busy while the disk works.
 func (b *batch) enough(running budget.Micros) bool {
 	const prompt = 300 * budget.Second / 1e6
 	return b.waiters >= b.expected || 2*b.waiters >= b.expected && running-b.gatheringSince > prompt
@@ -172,9 +172,8 @@ func (s *Store) commitUntilStopped() error {
 	}
 }
 
-// gather gives those whom the last commit served a moment to come back and join
-// this one, since a commit costs about the same for one as for many. A lone
-// caller is all that is expected, and so is never delayed.
+// gather waits a moment for as many callers as the last commit served, since a
+// commit costs about the same for one as for many. A lone caller is never delayed.
 func (s *Store) gather(timer *time.Timer) {
 	s.mu.Lock()
 	b := s.next

@@ -68,7 +68,7 @@ func (s *Store) takeJournalLocked(seg *segment) {
 	seg.nextEntry = j.next
 }
 
-// wrote follows the commit of a segment.
+// wrote notes that a segment is on disk, and keeps its chunks for reuse.
 func (j *journalTail) wrote(seg *segment) {
 	j.written = seg.nextEntry
 	j.spare = append(j.spare, seg.chunks[:min(len(seg.chunks), maxSpareChunks-len(j.spare))]...)

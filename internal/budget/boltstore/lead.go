@@ -67,7 +67,7 @@ func (s *Store) spendLeadLocked(tk *ticket, cost budget.Amount) bool {
 	return true
 }
 
-// absorbs notes a refund, and reports whether a crash may forfeit it.
+// absorbs notes a refund, and reports whether it is small enough not to wait for the disk.
 func (l *lead) absorbs(refund budget.Amount) bool {
 	if l == nil {
 		return false
@@ -120,8 +120,8 @@ func (l *lead) next(now budget.Instant) (slot budget.Slot) {
 	return slot
 }
 
-// paceLocked follows a cost that the ticket's counter took, and gives the counter
-// a lead once it is busy.
+// paceLocked adds a cost to the measured pace of the ticket's counter, and gives
+// the counter a lead once it is busy.
 func (s *Store) paceLocked(tk *ticket, charge *budget.Charge, cost budget.Amount, now budget.Instant) {
 	c := tk.counter
 	l := c.lead

@@ -30,8 +30,8 @@ func (s *Store) dateLossLocked(t *table, now budget.Instant) {
 	}
 }
 
-// dropUndatedLossesLocked follows the first config after a repair. A limit that
-// it does not have starts like any new one.
+// dropUndatedLossesLocked runs once a config has dated the losses of its limits.
+// It forgets the others, so a limit that is added later does not start used up.
 func (s *Store) dropUndatedLossesLocked() {
 	if s.allLost {
 		s.allLost = false

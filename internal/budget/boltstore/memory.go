@@ -61,8 +61,8 @@ func (m *memory) settings() *budget.Encoder {
 	return &m.settingRows
 }
 
-// tableLocked returns the counters of l. Their window is the configured one, and
-// not l's, if l is left over from an earlier config or part of a rejected one.
+// tableLocked returns the counters of l. They keep the window of the config in
+// force, even if l comes from an earlier config or from one that was rejected.
 func (s *Store) tableLocked(l *budget.Limit, now budget.Instant) *table {
 	t := s.tableOf[l]
 	if t != nil {

@@ -1,6 +1,6 @@
 // Package boltstore keeps a ledger in one bbolt file.
 //
-// Memory decides and the file remembers. Every change marks its row as dirty,
+// Requests are judged in memory. Every change marks its row as dirty,
 // and one goroutine appends the dirty rows to a log, in a commit that all
 // waiting requests share. Appending costs the same however many keys there are.
 // A busy counter does not wait at all: see lead.

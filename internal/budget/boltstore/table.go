@@ -100,7 +100,7 @@ func (t *table) listDirty() {
 	}
 }
 
-// recount follows a change to c, which was live until the given time before it.
+// recount updates liveUntil after a change to c. before is what c.until returned before the change.
 func (t *table) recount(c *counter, before budget.Micros) {
 	after := c.until()
 	if after == before {
