@@ -84,7 +84,7 @@ func TestEachMistakeStopsTheLoadWithFileLineAndCause(t *testing.T) {
 		{limit("by {$UNSET}" + here), "by"},
 		{limit("by size" + here), "size"},
 		{limit("by {budget.sise}" + here), "budget.sise"},
-		{limit("for somebody 3" + here), "key"},
+		{limit("for somebody 3" + here), "without by"},
 		{limit("by ip\nfor 10.0.0.1 {$UNSET}" + here), "amount"},
 		{limit("by ip\nfor 10.0.0.0/33 3" + here), "address"},
 		{budget("limit a 5 concurrent {\nby ip\nmax_keys 9" + here + "\n}"), "no effect on a concurrent limit"},

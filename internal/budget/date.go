@@ -1,7 +1,6 @@
 package budget
 
 import (
-	"fmt"
 	"sort"
 	"time"
 )
@@ -22,16 +21,7 @@ func DateOf(at Micros, zone *time.Location) Date {
 	return Date((int64(at/Second) + int64(offset)) / secondsPerDay)
 }
 
-// ParseDate reads a date such as 2027-01-31.
-func ParseDate(text string) (Date, error) {
-	t, err := time.Parse(time.DateOnly, text)
-	if err != nil {
-		return 0, fmt.Errorf("%q is not a date; write it like 2027-01-31", text)
-	}
-	return NewDate(t.Date()), nil
-}
-
-// String returns the date as ParseDate reads it.
+// String returns the date like 2027-01-31.
 func (d Date) String() string { return d.Time().Format(time.DateOnly) }
 
 // Time returns the date's midnight in UTC.

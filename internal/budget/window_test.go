@@ -34,16 +34,13 @@ func TestParseWindow(t *testing.T) {
 
 func TestADateIsTheDayInItsZone(t *testing.T) {
 	west := time.FixedZone("West", -5*3600)
-	date, err := ParseDate("2028-02-29")
+	date := NewDate(2028, time.February, 29)
 	start := date.Start(west)
-	if err != nil || !start.Time().Equal(time.Date(2028, 2, 29, 5, 0, 0, 0, time.UTC)) {
-		t.Fatalf("it starts at %s: %v", start.Time(), err)
+	if !start.Time().Equal(time.Date(2028, 2, 29, 5, 0, 0, 0, time.UTC)) {
+		t.Fatalf("it starts at %s", start.Time())
 	}
 	if before, at := DateOf(start-1, west).String(), DateOf(start, west).String(); before != "2028-02-28" || at != "2028-02-29" {
 		t.Errorf("around its start it is %s and %s", before, at)
-	}
-	if _, err := ParseDate("2027-02-29"); err == nil {
-		t.Error("2027 has a leap day")
 	}
 }
 
