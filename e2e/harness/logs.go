@@ -28,8 +28,13 @@ func (c *Caddy) Output() string {
 
 var crashPattern = regexp.MustCompile(`(?m)WARNING: DATA RACE|^panic: |^fatal error: |panic serving`)
 
+// caddysOwnRace matches the start of a report that a bare reverse_proxy gives too,
+// when HTTP/2 closes a request's body while it is being read.
+var caddysOwnRace = regexp.MustCompile(`WARNING: DATA RACE\n.*\n.*reverseproxy\.\(\*bodyNopCloserIfNotRead\)`)
+
 func (c *Caddy) checkOutput(text string) {
 	c.t.Helper()
+	text = caddysOwnRace.ReplaceAllString(text, "")
 	if at := crashPattern.FindStringIndex(text); at != nil {
 		c.t.Errorf("Caddy raced or panicked:\n%s", text[at[0]:min(len(text), at[0]+8000)])
 	}

@@ -115,7 +115,8 @@ func (p *Provider) Bill(account string) (n int) {
 }
 
 func (p *Provider) serve(w http.ResponseWriter, r *http.Request, drop func()) {
-	size, err := io.Copy(io.Discard, r.Body)
+	// net/http/fcgi gives all bodyless requests one reader, whose WriteTo is not safe for that.
+	size, err := io.Copy(io.Discard, struct{ io.Reader }{r.Body})
 	reply, held := strings.CutPrefix(r.Header.Get("Reply"), "hold")
 	reply = strings.TrimSpace(reply)
 	status, _ := strconv.Atoi(reply)

@@ -197,6 +197,20 @@ func (b *Body) Again() (io.ReadCloser, error) {
 	return &Reader{body: b}, nil
 }
 
+// Send is Again for a transport. Go's writes a body that it knows to be in memory
+// together with the head, which for a small one halves the writes.
+func (b *Body) Send() (io.ReadCloser, error) {
+	b.mu.Lock()
+	small, data := !b.gone && b.Whole() && cap(b.data) < firstSize, b.data // a larger buffer is used again
+	if small && b.replaced != nil {
+		data = bytes.Join(*b.replaced, nil)
+	}
+	if b.mu.Unlock(); small {
+		return io.NopCloser(bytes.NewReader(data)), nil
+	}
+	return b.Again()
+}
+
 // Reader reads a Body from its start.
 type Reader struct {
 	body          *Body

@@ -160,20 +160,21 @@ func (v *Visit) resendable(t *Trip, out *http.Request) {
 	if held == nil || !held.Whole() || out.Body == nil || out.ContentLength >= 0 && out.ContentLength != held.Len() {
 		return
 	}
-	rewind := t.attempts > 0
 	switch current.(type) {
-	case *body.Reader, *upload:
+	case *body.Reader:
+	case *upload:
+		if t.attempts == 0 { // it counts what is read
+			out.GetBody = held.Send
+			return
+		}
 	default:
 		// A later handler has wrapped the body, perhaps in a size limit. If that fails,
 		// it is better found out now than with half of the request sent.
 		if n, err := io.Copy(io.Discard, out.Body); t.attempts == 0 && (err != nil || n != held.Len()) {
 			t.refuse(t.visit.open.ticket.render(brokenBody(err)))
 		}
-		rewind = true
 	}
-	if out.GetBody = held.Again; rewind {
-		if again, err := held.Again(); err == nil {
-			out.Body = again
-		}
+	if fresh, err := held.Send(); err == nil {
+		out.Body, out.GetBody = fresh, held.Send
 	}
 }
