@@ -281,3 +281,13 @@ func TestFullDuplexStreamsPassAndAreChargedOnce(t *testing.T) {
 	}
 	awaitSettlements(t, c, streams, "outcome=kept")
 }
+
+func TestABodyThatALaterHandlerSetsIsTheOneSent(t *testing.T) {
+	t.Parallel()
+	c := harness.Start(t, harness.Site("budget b {\nceiling 9\n}\nhandle {\nrequest_body {\nset ours\n}\nreverse_proxy "+mirrorAPI(t)+"\n}"))
+	for _, body := range []string{"mine", "a longer one"} {
+		if got := c.Post("/", body).Want(t, 200).Body; got != "ours" {
+			t.Errorf("for %q the upstream got %q", body, got)
+		}
+	}
+}

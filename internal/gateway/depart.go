@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"bytes"
 	"context"
 	"io"
 	"net/http"
@@ -168,13 +169,28 @@ func (v *Visit) resendable(t *Trip, out *http.Request) {
 			return
 		}
 	default:
-		// A later handler has wrapped the body, perhaps in a size limit. If that fails,
-		// it is better found out now than with half of the request sent.
-		if n, err := io.Copy(io.Discard, out.Body); t.attempts == 0 && (err != nil || n != held.Len()) {
-			t.refuse(t.visit.open.ticket.render(brokenBody(err)))
+		if t.attempts == 0 && !t.takeWrapped(out.Body, held) {
+			return
 		}
 	}
 	if fresh, err := held.Send(); err == nil {
 		out.Body, out.GetBody = fresh, held.Send
 	}
+}
+
+// takeWrapped reads a held body through what a later handler has put in its place,
+// and reports whether that worked. A size limit is better found out now than with
+// half of the request sent.
+func (t *Trip) takeWrapped(wrapped io.Reader, held *body.Body) bool {
+	data, err := io.ReadAll(wrapped)
+	if err != nil || len(data) == 0 && held.Len() > 0 {
+		t.refuse(t.visit.open.ticket.render(brokenBody(err)))
+		return false
+	}
+	original, _ := held.Pin()
+	defer held.Unpin()
+	if !bytes.Equal(data, original) {
+		held.Replace([][]byte{data})
+	}
+	return true
 }
