@@ -44,7 +44,7 @@ func main() {
 	b := new(bench)
 	only := flag.String("only", "", "run only the rows whose name matches this `regexp`")
 	flag.IntVar(&b.rounds, "rounds", 5, "rounds to take the median of")
-	flag.DurationVar(&b.round, "round", 2*time.Second, "time under load for each contender in a round")
+	flag.DurationVar(&b.round, "round", time.Second, "time under load for each contender in a round")
 	flag.IntVar(&b.keys, "keys", 1_000_000, "live keys in the large ledger")
 	flag.StringVar(&b.profiles, "profiles", "", "save profiles of CPU and allocations of each Caddy contender in this `folder`")
 	flag.Parse()

@@ -98,6 +98,7 @@ func Compile(config *Config, in Setting) (*Policy, error) {
 	); err != nil {
 		return nil, fmt.Errorf("budget %s: %w", config.Name, err)
 	}
+	p.listSenders()
 	p.pickPaths = pick.NewPaths(p.picks...)
 	return p, nil
 }

@@ -35,9 +35,10 @@ type Policy struct {
 	// inputs holds the headers, query parameters and cookies that the server reads for the policy.
 	inputs []placeholder
 
-	rules  []*Rule // one for each limit
-	server Server
-	size   *placeholder // nil unless a size line reads it
+	rules   []*Rule // one for each limit
+	server  Server
+	senders map[string]sender
+	size    *placeholder // nil unless a size line reads it
 	// needs is what must be looked up before it is known which limits apply, and their amounts.
 	needs api.Need
 	// picks holds the paths that settle lines read in a response's body.

@@ -47,9 +47,8 @@ type Reading struct {
 
 // Read begins to read a request.
 func (p *Policy) Read(r *http.Request, body Body) Reading {
-	reading := Reading{Request: r, Origin: OriginOf(r), policy: p, body: body}
-	reading.Bucket = p.Bucket(nil, reading.Origin)
-	return reading
+	from := p.senderOf(r)
+	return Reading{Request: r, Origin: from.origin, Bucket: from.bucket, policy: p, body: body}
 }
 
 // ReadOrder returns the reading of an order that comes with no request.
@@ -57,12 +56,32 @@ func (p *Policy) ReadOrder(order api.Order) Reading {
 	return Reading{Bucket: origin.Unlisted, Size: order.Value(budget.BySize), Order: order, policy: p, read: true}
 }
 
-// OriginOf returns a request's origin, which is empty if it is missing, repeated or malformed.
-func OriginOf(r *http.Request) (o origin.Origin) {
+// sender is an origin, and the entry that it is listed under.
+type sender struct {
+	origin origin.Origin
+	bucket string
+}
+
+// senderOf reads a request's origin, which is empty if it is missing, repeated or malformed.
+func (p *Policy) senderOf(r *http.Request) sender {
+	var from origin.Origin
 	if values := r.Header["Origin"]; len(values) == 1 {
-		o, _ = origin.Parse(values[0])
+		if known, listed := p.senders[values[0]]; listed {
+			return known
+		}
+		from, _ = origin.Parse(values[0])
 	}
-	return o
+	return sender{from, p.Bucket(nil, from)}
+}
+
+// listSenders reads the listed origins once, since most requests come from those.
+func (p *Policy) listSenders() {
+	p.senders = map[string]sender{}
+	for _, entry := range p.Origins.Buckets() {
+		if from, err := origin.Parse(entry); err == nil {
+			p.senders[entry] = sender{from, p.Bucket(nil, from)}
+		}
+	}
 }
 
 // ForAPI returns the request as an API sees it.

@@ -174,7 +174,11 @@ type Answer struct {
 // Write sends the answer so that a script can read it, unless the operator has
 // set a CORS policy: that is left alone.
 func (a *Answer) Write(w http.ResponseWriter, reader Reader) {
-	h := headerWriter{w.Header(), make([]string, 0, 10)}
+	h := headerWriter{w.Header(), make([]string, 0, 8)}
+	// A ninth header makes Go rebuild the map. A proxy leaves this one out too.
+	if server := h.Header["Server"]; len(server) == 1 && server[0] == "Caddy" {
+		delete(h.Header, "Server")
+	}
 	if _, set := h.Header[allowOrigin]; !set {
 		h.set(allowOrigin, cmp.Or(reader.Origin, "*"))
 		if _, set := h.Header[allowCredential]; reader.Listed && !set {
