@@ -145,7 +145,7 @@ func TestTheExampleReadsTheSameAsEditorsSaveIt(t *testing.T) {
 func TestEveryCaddyfileInTheDocsLoads(t *testing.T) {
 	t.Parallel()
 	c := harness.New(t, "SWARM_BEE_API_URL=http://127.0.0.1:1633", "GOLD_API_KEY=gold")
-	for _, page := range []string{"README.md", "docs/configuration.md", "docs/recipes.md", "docs/swarm.md", "docs/swarm-moving.md"} {
+	for _, page := range []string{"README.md", "docs/configuration.md", "docs/limits.md", "docs/recipes.md", "docs/swarm.md", "docs/swarm-moving.md"} {
 		for _, block := range harness.Blocks(t, page, "caddyfile") {
 			if err := c.Validate(strings.ReplaceAll(block.Text, "/var/lib/caddy", c.Dir)); err != nil {
 				t.Errorf("%s:%d: %v", page, block.Line, err)
