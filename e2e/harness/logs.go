@@ -28,9 +28,11 @@ func (c *Caddy) Output() string {
 
 var crashPattern = regexp.MustCompile(`(?m)WARNING: DATA RACE|^panic: |^fatal error: |panic serving`)
 
-// caddysOwnRace matches the start of a report that a bare reverse_proxy gives too,
-// when HTTP/2 closes a request's body while it is being read.
-var caddysOwnRace = regexp.MustCompile(`WARNING: DATA RACE\n.*\n.*reverseproxy\.\(\*bodyNopCloserIfNotRead\)`)
+// caddysOwnRace matches the start of the reports that reverse_proxy gives without
+// any budget too: HTTP/2 closes a request's body while it is being read, and a dial
+// that has outlasted its request reads the variables that a second proxy sets.
+var caddysOwnRace = regexp.MustCompile(`WARNING: DATA RACE\n(.*\n.*reverseproxy\.\(\*bodyNopCloserIfNotRead\)|` +
+	`[^=]*?caddyhttp\.GetVar\(\)\n.*\n.*\(\*HTTPTransport\)\.NewTransport)`)
 
 func (c *Caddy) checkOutput(text string) {
 	c.t.Helper()

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
+	"maps"
 	"net/http"
 	"net/http/httptrace"
 	"net/url"
@@ -58,13 +59,13 @@ type transport struct {
 
 func (t *transport) RoundTrip(out *http.Request) (*http.Response, error) {
 	visit := Host{}.LastVisit(out)
-	if visit == nil && t.proxy.Guards == nil {
-		return t.RoundTripper.RoundTrip(out)
-	}
 	if t.authCheck {
-		response, err := t.RoundTripper.RoundTrip(out)
+		response, err := t.RoundTripper.RoundTrip(withOwnVars(out))
 		visit.Checked(statusOf(response))
 		return response, err
+	}
+	if visit == nil && t.proxy.Guards == nil {
+		return t.RoundTripper.RoundTrip(out)
 	}
 	trip, err := t.proxy.Depart(visit, out)
 	switch uncharged, isUncharged := errors.AsType[*gateway.Uncharged](err); {
@@ -101,6 +102,13 @@ func (t *transport) failOver(uncharged *gateway.Uncharged, out *http.Request) (r
 		return stopped(out), nil // an error would count against the upstream's health
 	}
 	return response, err
+}
+
+// withOwnVars gives a request a copy of Caddy's variables. A dial reads them, and
+// can outlast its request, while the handlers after an auth check write them.
+func withOwnVars(r *http.Request) *http.Request {
+	vars, _ := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
+	return r.WithContext(context.WithValue(r.Context(), caddyhttp.VarsCtxKey, maps.Clone(vars)))
 }
 
 func statusOf(response *http.Response) int {
