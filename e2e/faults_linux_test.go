@@ -74,12 +74,7 @@ func TestALedgerThatCannotGrowLosesNoCharge(t *testing.T) {
 // startUpload sends the head of an acquire request with the header that frames its body.
 func startUpload(t *testing.T, c *harness.Caddy, framing string) net.Conn {
 	t.Helper()
-	conn, err := net.Dial("tcp", c.Addr)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { conn.Close() })
-	_ = conn.SetDeadline(time.Now().Add(harness.Patience))
+	conn := dialSite(t, c)
 	fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: gateway\r\nContent-Type: application/json\r\n%s\r\n\r\n", harness.AcquirePath, framing)
 	return conn
 }

@@ -18,9 +18,8 @@ import (
 
 var allBodies = flag.Bool("all-bodies", false, "hold 2,000 bodies under the default max_buffer, and not a tenth of that")
 
-// sendRaw opens a connection and sends a POST to the paid path, of which rest
-// holds the further header lines, the empty line and any part of the body.
-func sendRaw(t *testing.T, c *harness.Caddy, rest string) *net.TCPConn {
+// dialSite opens a connection that lasts until the test ends.
+func dialSite(t *testing.T, c *harness.Caddy) *net.TCPConn {
 	t.Helper()
 	conn, err := net.Dial("tcp", c.Addr)
 	if err != nil {
@@ -28,8 +27,16 @@ func sendRaw(t *testing.T, c *harness.Caddy, rest string) *net.TCPConn {
 	}
 	t.Cleanup(func() { conn.Close() })
 	_ = conn.SetDeadline(time.Now().Add(harness.Patience))
-	fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: gateway\r\n%s", harness.PaidPath, rest)
 	return conn.(*net.TCPConn)
+}
+
+// sendRaw opens a connection and sends a POST to the paid path, of which rest
+// holds the further header lines, the empty line and any part of the body.
+func sendRaw(t *testing.T, c *harness.Caddy, rest string) *net.TCPConn {
+	t.Helper()
+	conn := dialSite(t, c)
+	fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: gateway\r\n%s", harness.PaidPath, rest)
+	return conn
 }
 
 // rawStatus returns the status of the answer on a connection, or 0 if there is none.

@@ -118,10 +118,6 @@ func (a *Account) requestID(r *http.Request) string {
 	if id := a.Host.RequestID(r); id != "" {
 		return id
 	}
-	return newID()
-}
-
-func newID() string {
 	var raw [8]byte
 	var text [16]byte
 	binary.BigEndian.PutUint64(raw[:], rand.Uint64())

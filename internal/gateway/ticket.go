@@ -27,8 +27,6 @@ type ticket struct {
 	// waived holds the charges that the request skips on the strength of its claim.
 	waived []budget.Charge
 	claim  api.Claim
-	// spareID is a request id that was made for a request that was then refused.
-	spareID string
 	// stillReferred says that the store may go on using the request.
 	stillReferred bool
 
@@ -121,12 +119,7 @@ func (t *ticket) reserve(b *requestBody) (err error) {
 		b.unpin()
 	}
 	if t.request.ID == "" {
-		if t.request.ID = g.Host.RequestID(r.Request); t.request.ID == "" {
-			if t.spareID == "" {
-				t.spareID = newID()
-			}
-			t.request.ID = t.spareID
-		}
+		t.request.ID = g.requestID(r.Request)
 	}
 	return t.charge(ctx)
 }
@@ -200,12 +193,11 @@ func (t *ticket) charge(ctx context.Context) (err error) {
 	case errors.Is(err, budget.ErrPaused):
 		return refusal.ErrPaused
 	case err != nil:
-		t.stillReferred, t.spareID = true, ""
+		t.stillReferred = true
 		return refusal.ErrUnavailable
 	case t.reservation == nil:
 		return errNoRoom
 	}
-	t.spareID = ""
 	return nil
 }
 

@@ -88,9 +88,9 @@ func (v *Visit) leave() {
 	if space.ticket.stillReferred || space.exchange.stillReferred.Load() {
 		return
 	}
-	timer, spareID := space.exchange.timer, space.ticket.spareID
+	timer := space.exchange.timer
 	*space = workspace{}
-	space.exchange.timer, space.ticket.spareID = timer, spareID
+	space.exchange.timer = timer
 	spareWorkspaces.Put(space)
 }
 

@@ -54,8 +54,8 @@ func ParseName(text string) (Origin, error) {
 	return ParseEntry(text)
 }
 
-// HasPort reports whether an entry was written with a port, even the default one.
-func HasPort(entry string) bool {
+// hasPort reports whether an entry was written with a port, even the default one.
+func hasPort(entry string) bool {
 	_, rest, _ := strings.Cut(entry, "://")
 	return strings.LastIndexByte(rest, ':') > strings.LastIndexByte(rest, ']')
 }
@@ -85,7 +85,7 @@ func ParseEntry(text string) (Origin, error) {
 	if strings.ContainsAny(rest, "/?#@") {
 		return Origin{}, fmt.Errorf("origin %q must be only a scheme, a host and a port, with no path, query or user", text)
 	}
-	if HasPort(text) {
+	if hasPort(text) {
 		colon := strings.LastIndexByte(rest, ':')
 		port, err := normalPort(o.scheme, rest[colon+1:])
 		if err != nil {
